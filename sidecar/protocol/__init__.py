@@ -1,0 +1,1 @@
+"""What Ollama's three APIs look like on the wire. Pure functions and tables."""

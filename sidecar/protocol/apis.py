@@ -1,0 +1,129 @@
+"""The differences between the APIs, one row for each kind of answer."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+NDJSON = "application/x-ndjson"
+EVENT_STREAM = "text/event-stream"
+
+Json = dict[str, Any]
+encode = msgspec.json.encode
+
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def _ollama_error(status: int, message: str, request_id: str) -> Json:
+    return {"error": message}
+
+
+def _openai_error(status: int, message: str, request_id: str) -> Json:
+    kind = _ERROR_TYPES.get(status, "api_error")
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+def _responses_error(status: int, message: str, request_id: str) -> Json:
+    """As an event: the SDKs look for `error`, and other readers for the fields beside it."""
+    error = _openai_error(status, message, request_id)
+    return {"type": "error", "code": error["error"]["type"], "message": message, "param": None, **error}
+
+
+def _anthropic_error(status: int, message: str, request_id: str) -> Json:
+    kind = _ERROR_TYPES.get(status, "api_error")
+    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": request_id}
+
+
+def _empty_record(**content: Any) -> Callable[[str], bytes]:
+    """Ollama's clients choke on blank lines, so the filler is a real record with no text in it."""
+
+    def filler(model: str) -> bytes:
+        return encode({"model": model, "created_at": datetime.now(UTC), **content, "done": False}) + b"\n"
+
+    return filler
+
+
+def _comment(model: str) -> bytes:
+    return b": keepalive\n\n"  # not "ping", which Continue takes for the end
+
+
+def _ping(model: str) -> bytes:
+    return b'event: ping\ndata: {"type": "ping"}\n\n'
+
+
+# Codex counts only parsed events. The OpenAI SDKs reject any before `response.created`, so it is for Codex alone.
+CODEX_FILLER = b'data: {"type":"keepalive"}\n\n'
+
+
+class Api(NamedTuple):
+    error: Callable[[int, str, str], Json]
+    stream_type: str
+    separator: bytes  # ends each record of a stream
+    endings: tuple[bytes, ...]  # a stream with none of these was cut short
+    filler: Callable[[str], bytes]
+    prompt_count: bytes
+    output_count: bytes
+    error_prefix: bytes = b""
+    error_event: Callable[[int, str, str], Json] | None = None  # where a stream's differs from a body's
+    framing_records: int = 1  # records of a stream that carry no text
+    durations: tuple[bytes, ...] = ()  # load, prompt and output, in nanoseconds
+
+    def error_body(self, status: int, message: str, request_id: str) -> bytes:
+        return encode(self.error(status, message, request_id))
+
+    def error_record(self, status: int, message: str, request_id: str) -> bytes:
+        error = (self.error_event or self.error)(status, message, request_id)
+        return self.error_prefix + encode(error) + self.separator
+
+
+OLLAMA_CHAT = Api(
+    error=_ollama_error,
+    stream_type=NDJSON,
+    separator=b"\n",
+    endings=(b'"done":true', b'"done": true'),
+    filler=_empty_record(message={"role": "assistant", "content": ""}),
+    prompt_count=b"prompt_eval_count",
+    output_count=b"eval_count",
+    durations=(b"load_duration", b"prompt_eval_duration", b"eval_duration"),
+)
+OLLAMA_GENERATE = OLLAMA_CHAT._replace(filler=_empty_record(response=""))
+OPENAI = Api(
+    error=_openai_error,
+    stream_type=EVENT_STREAM,
+    separator=b"\n\n",
+    endings=(b"\ndata: [DONE]",),
+    filler=_comment,
+    prompt_count=b"prompt_tokens",
+    output_count=b"completion_tokens",
+    error_prefix=b"data: ",
+    framing_records=2,
+)
+OPENAI_RESPONSES = OPENAI._replace(
+    endings=(b'"response.completed"', b'"response.incomplete"', b'"response.failed"'),
+    prompt_count=b"input_tokens",
+    output_count=b"output_tokens",
+    error_prefix=b"event: error\ndata: ",
+    error_event=_responses_error,
+    framing_records=4,
+)
+ANTHROPIC = OPENAI_RESPONSES._replace(
+    error=_anthropic_error, error_event=None, endings=(b'"message_stop"',), filler=_ping, framing_records=2
+)
+
+
+def error_message(body: bytes) -> str | None:
+    """The message in an error of any of the three shapes."""
+    try:
+        error = msgspec.json.decode(body)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,84 @@
+"""Reads usage from an answer as it passes, without parsing its records.
+
+Bytes gather in a window that is searched when it is full and at the end. Text that a model wrote cannot be
+mistaken for a count, because its quotes are escaped.
+"""
+
+import re
+
+from sidecar.core.ticket import Report
+from sidecar.protocol.apis import Api
+
+_WINDOW = 64 << 10
+_OVERLAP = 128  # longer than anything searched for, so that no split hides it
+_NUMBER = re.compile(rb"\s{0,4}:\s{0,4}(\d{1,18})\D")
+_BYTES_PER_TOKEN = 4.2
+_ENVELOPE_BYTES = 200  # of an answer that came in one piece
+
+
+class Meter:
+    __slots__ = ("_api", "_bytes", "_ended", "_lines", "_numbers", "_streamed", "_window")
+
+    def __init__(self, api: Api, streamed: bool) -> None:
+        self._api = api
+        self._streamed = streamed
+        self._window = bytearray()
+        self._bytes = self._lines = 0  # of what has left the window
+        self._numbers: dict[bytes, int] = {}
+        self._ended = False
+
+    def feed(self, chunk: bytes) -> None:
+        self._window += chunk
+        if len(self._window) > _WINDOW:
+            self._search()
+            gone = len(self._window) - _OVERLAP
+            self._bytes += gone
+            self._lines += self._window.count(self._line_mark, 0, gone + len(self._line_mark) - 1)
+            del self._window[:gone]
+
+    @property
+    def _line_mark(self) -> bytes:
+        return self._api.separator if self._streamed else b"\0"
+
+    @property
+    def is_between_records(self) -> bool:
+        return not self._window or self._window.endswith(self._api.separator)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the stream's closing record was seen."""
+        return self._ended or any(ending in self._window for ending in self._api.endings)
+
+    @property
+    def ends_with_error(self) -> bool:
+        """Whether the upstream's own last record was an error, so that the client has been told."""
+        last = self._window.rstrip().rpartition(b"\n")[2].removeprefix(b"data: ")
+        return self.is_between_records and last.startswith((b'{"error"', b'{"type":"error"'))
+
+    def report(self, whole: bool, prompt_guess: int, generates: bool) -> Report:
+        self._search()
+        api, numbers = self._api, self._numbers
+        prompt, output = numbers.get(api.prompt_count, 0), numbers.get(api.output_count, 0)
+        # Counts that come before a stream's end are placeholders.
+        estimated = not (prompt or output) or (self._streamed and not self._ended)
+        if estimated:
+            prompt, output = prompt_guess, self._guess_output() if generates else 0
+        seconds = [numbers[name] / 1e9 if name in numbers else None for name in api.durations]
+        return Report(whole, prompt, output, estimated, self._streamed, *seconds)
+
+    def _guess_output(self) -> int:
+        if self._streamed:  # a record is about one token
+            return max(0, self._lines + self._window.count(self._api.separator) - self._api.framing_records)
+        return round(max(0, self._bytes + len(self._window) - _ENVELOPE_BYTES) / _BYTES_PER_TOKEN)
+
+    def _search(self) -> None:
+        window, api = self._window, self._api
+        self._ended = self._streamed and self.has_ended
+        if window.rfind(b"_") < 0:  # every name has one; a run of embedding vectors has none
+            return
+        for name in (api.prompt_count, api.output_count, *api.durations):
+            quoted, end = b'"%b"' % name, len(window)
+            while (end := window.rfind(quoted, 0, end)) >= 0:
+                if number := _NUMBER.match(window, end + len(quoted)):
+                    self._numbers[name] = int(number[1])
+                    break

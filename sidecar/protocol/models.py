@@ -1,0 +1,37 @@
+"""Model names. Ollama accepts many spellings of each; they all come to one here."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+_PART = r"[a-z0-9_][a-z0-9_.-]{0,79}"
+_NAME = re.compile(
+    rf"(?:(?:(?:[^/]*://)?(?P<host>[a-z0-9_][a-z0-9_.:-]{{0,349}})/)?(?P<namespace>{_PART})/)?"
+    rf"(?P<model>{_PART})(?::(?P<tag>{_PART}))?"
+)
+_LONGEST_NAME = 1024
+
+
+class ModelName(NamedTuple):
+    name: str  # as /api/tags shows it, in lower case; empty if it is not a model's name
+    cloud: bool = False
+
+
+def parse_model(text: str) -> ModelName:
+    text = text.strip()
+    return _parse(text if len(text) <= _LONGEST_NAME else text.rpartition("://")[2][:_LONGEST_NAME])
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> ModelName:
+    text = text.lower()
+    base, colon, suffix = text.rpartition(":")
+    suffix = suffix.strip()
+    cloud = bool(colon) and (suffix == "cloud" or (suffix.endswith("-cloud") and "/" not in suffix))
+    if colon and suffix in ("cloud", "local"):
+        text = base
+    if not (match := _NAME.fullmatch(text)):
+        return ModelName("")
+    host, namespace = match["host"] or "registry.ollama.ai", match["namespace"] or "library"
+    prefix = f"{host}/{namespace}/".removeprefix("registry.ollama.ai/library/").removeprefix("registry.ollama.ai/")
+    return ModelName(f"{prefix}{match['model']}:{match['tag'] or 'latest'}", cloud)

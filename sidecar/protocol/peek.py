@@ -1,0 +1,114 @@
+"""What a request asks for. Its bytes are only looked at: they go upstream as they came."""
+
+import re
+from math import isfinite
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import msgspec
+
+from sidecar.core.ticket import Work
+from sidecar.protocol.fields import Body, Fields, decompress, form_model, json_fields
+from sidecar.protocol.models import parse_model
+from sidecar.protocol.routes import Kind, Route
+
+# A change in any of these makes Ollama load the model again.
+RUNNER_OPTIONS = ("draft_num_predict", "main_gpu", "num_batch", "num_ctx", "num_gpu", "num_thread", "use_mmap")
+# Prompts are compared at these lengths, each 15% more than the last.
+_MARKS = [round(512 * 1.15**step) for step in range(56)]
+_EMPTY = (b'""', b"[]", b"null")
+_ZERO_DURATION = re.compile(r"[+-]?(0|(0+(\.0*)?(ns|us|ms|s|m|h))+)")
+_SAMPLES, _SAMPLE_BYTES = 64, 256
+_BASE64 = re.compile(rb"[A-Za-z0-9+/\\]*")
+_MOST_TOKENS = 1 << 20
+
+
+class Ask(NamedTuple):
+    model: str = ""  # canonical; empty if the body could not be read
+    streams: bool = False
+    options: tuple[tuple[str, float], ...] = ()
+    work: Work = Work()
+    is_plain: bool = False  # uncompressed JSON on which every parser agrees
+    is_cloud: bool = False
+    only_loads: bool = False
+    unloads: bool = False
+
+
+def peek(route: Route, body: Body, content_type: str = "", encoding: str = "", query_model: str | None = None) -> Ask:
+    if route.multipart:
+        return Ask(parse_model(form_model(body, content_type) if query_model is None else query_model).name)
+    compressed = encoding == "zstd" and not route.native
+    fields, unambiguous = json_fields(decompress(body) if compressed else body)
+
+    name = _value(fields, "model")
+    model = parse_model(name if isinstance(name, str) else "")
+    options = _value(fields, "options") if route.native else None
+    options = options if isinstance(options, dict) else {}
+    generates = route.kind is Kind.GENERATES
+    stream = _value(fields, "stream")
+    cap = _number(_value(fields, route.cap) if route.cap else options.get("num_predict"))
+
+    prompt = [memoryview(fields[name]) for name in route.prompt if name in fields]
+    size = sum(map(_text_bytes, prompt)) + len(fields.get("tools", b""))
+    only_loads = route.native and generates and bool(model.name) and _is_empty(fields.get(route.prompt[-1]))
+    return Ask(
+        model=model.name,
+        streams=generates and (stream is not False if route.native else stream is True),
+        options=_runner_options(options) if options else (),
+        work=Work(size, min(cap, _MOST_TOKENS) if cap and cap > 0 else None, _marks(prompt))
+        if generates and not only_loads
+        else Work(size, 0),
+        is_plain=unambiguous and not compressed,
+        is_cloud=model.cloud and unambiguous,
+        only_loads=only_loads,
+        unloads=only_loads and _is_zero(_value(fields, "keep_alive")),
+    )
+
+
+def _value(fields: Fields, name: str) -> Any:
+    try:
+        return msgspec.json.decode(fields[name]) if name in fields else None
+    except ValueError:
+        return None
+
+
+def _number(value: Any) -> int | None:
+    return int(value) if isinstance(value, int) or (isinstance(value, float) and isfinite(value)) else None
+
+
+def _is_empty(raw: msgspec.Raw | None) -> bool:
+    return raw is None or (len(raw) <= 4 and bytes(raw) in _EMPTY)
+
+
+def _is_zero(keep_alive: Any) -> bool:
+    if isinstance(keep_alive, str):
+        return len(keep_alive) < 32 and bool(_ZERO_DURATION.fullmatch(keep_alive))
+    return keep_alive is not False and keep_alive == 0
+
+
+def _runner_options(options: dict[str, Any]) -> tuple[tuple[str, float], ...]:
+    """Those that are set. A negative `num_gpu` means automatic, as its absence does."""
+    numbers = ((name, _number(options.get(name))) for name in RUNNER_OPTIONS if name in options)
+    return tuple((name, number) for name, number in numbers if number is not None and 0 <= number < 1 << 32)
+
+
+def _text_bytes(raw: memoryview) -> int:
+    """Its length without pictures, which cost the model little for their size. Judged from a sample."""
+    step = len(raw) // _SAMPLES
+    if step < _SAMPLE_BYTES:
+        return len(raw)
+    samples = (raw[start : start + _SAMPLE_BYTES] for start in range(0, step * _SAMPLES, step))
+    pictures = sum(bool(_BASE64.fullmatch(sample)) for sample in samples)
+    return max(len(raw) - pictures * step, 4096)
+
+
+def _marks(parts: list[memoryview]) -> tuple[int, ...]:
+    marks: list[int] = []
+    checksum = offset = 0
+    for part in parts:
+        while len(marks) < len(_MARKS) and (step := _MARKS[len(marks)] - offset) <= len(part):
+            checksum, part, offset = crc32(part[:step], checksum), part[step:], offset + step
+            marks.append(checksum)
+        if len(marks) < len(_MARKS):
+            checksum, offset = crc32(part, checksum), offset + len(part)
+    return tuple(marks)
