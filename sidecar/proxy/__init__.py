@@ -1,0 +1,1 @@
+"""A request's way through the sidecar. It starts in handler.py."""
