@@ -1,0 +1,54 @@
+"""`serve`: run the proxy."""
+
+import os
+from argparse import Namespace
+from dataclasses import replace
+from functools import partial
+
+import uvloop
+
+from sidecar.cli import Failure
+from sidecar.config import values
+from sidecar.config.consistency import points_at_itself
+from sidecar.config.load import ConfigError, parse, read, require_secrets
+from sidecar.config.settings import Settings
+from sidecar.service import listener, logs
+from sidecar.service.reload import Source
+from sidecar.service.server import serve
+
+
+def run(arguments: Namespace) -> None:
+    path, with_flags = arguments.config, partial(_with_flags, arguments)
+    try:
+        content = read(path) if path else None
+        settings = with_flags(Settings() if content is None else parse(content, str(path)))
+        require_secrets(settings)
+    except ConfigError as error:
+        raise Failure(str(error), 2) from None
+    try:
+        sockets = listener.bind(settings.server.listen)
+    except OSError as error:
+        why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise Failure(f"cannot listen on {settings.server.listen}: {why}; choose another with --listen") from None
+    log_writer = logs.start()
+    try:
+        uvloop.run(serve(settings, Source(path, content, with_flags), sockets))
+    finally:
+        log_writer.close()
+
+
+def _with_flags(flags: Namespace, settings: Settings) -> Settings:
+    flag = "--listen"
+    try:
+        if flags.listen:
+            settings = replace(settings, server=replace(settings.server, listen=values.address(flags.listen)))
+        flag = "--upstream"
+        if flags.upstream:
+            settings = replace(settings, upstream=replace(settings.upstream, url=values.url(flags.upstream)))
+    except ValueError as expected:
+        raise ConfigError(f"{flag}: expected {expected}") from None
+    if points_at_itself(settings):
+        raise ConfigError(
+            f"the sidecar is pointed at itself, at {settings.server.listen}; give --upstream Ollama's address"
+        )
+    return settings

@@ -1,0 +1,136 @@
+"""Puts the proxy and everything around it together, and runs it until it is told to stop."""
+
+import asyncio
+import gc
+import os
+import secrets
+import signal
+import socket
+import sys
+from typing import Any
+
+import aiohttp
+import structlog
+from aiohttp import web
+
+from sidecar import __version__
+from sidecar.config.settings import Settings
+from sidecar.config.values import Address
+from sidecar.proxy import headers
+from sidecar.proxy.exchange import Record
+from sidecar.proxy.handler import Proxy
+from sidecar.proxy.intake import defer_continue
+from sidecar.proxy.upstream import open_session
+from sidecar.service import listener, logs, state, systemd
+from sidecar.service.endpoints import Endpoints
+from sidecar.service.metrics import Metrics
+from sidecar.service.reload import Reloader, Source
+from sidecar.service.status import Status
+from sidecar.service.usage import Usage
+
+log = structlog.get_logger()
+
+HANDLER_ARGS = {
+    "handler_cancellation": True,  # a client that leaves frees its place at once
+    "auto_decompress": False,
+    "access_log": None,
+    "keepalive_timeout": 120,  # longer than Go's 90 s, so that the client is the one to close
+    "max_line_size": 32 << 10,
+    "max_field_size": 32 << 10,
+    "max_headers": 128,
+}
+
+
+class Server:
+    def __init__(self, settings: Settings, source: Source, session: aiohttp.ClientSession) -> None:
+        self._folder = state.folder()
+        self.proxy = Proxy(settings, session, self._record)
+        self.status = Status(self.proxy)
+        self.metrics = Metrics(self.proxy)
+        self.usage = Usage(self._folder / state.USAGE, self.proxy.gate.scheduler.quotas)
+        self.reloader = Reloader(source, self.proxy)
+        self.metrics.add_gauge("usage_store_ok", "1 while usage is being stored", lambda: not self.usage.problem)
+        self.metrics.add_gauge("config_ok", "1 if the file as saved is in force", lambda: not self.reloader.problem)
+
+    def application(self) -> web.Application:
+        app = web.Application(handler_args=HANDLER_ARGS)
+        app.add_routes(Endpoints(self.proxy, self.status, self.metrics, self._admin_token(), self._health).routes())
+        app.router.add_route("*", "/{path:(?s:.*)}", self.proxy.handle, expect_handler=defer_continue)
+        app.on_response_prepare.append(headers.drop_defaults)
+        return app
+
+    async def run(self, sockets: list[socket.socket]) -> None:
+        loop, proxy, stop = asyncio.get_running_loop(), self.proxy, asyncio.Event()
+        for number, action in (
+            (signal.SIGTERM, stop.set),
+            (signal.SIGINT, stop.set),
+            (signal.SIGHUP, self.reloader.ask),
+        ):
+            loop.add_signal_handler(number, action)
+        runner = web.AppRunner(self.application(), shutdown_timeout=1)
+        await runner.setup()
+        assert runner.server
+        await asyncio.gather(self.usage.restore(proxy.admission.rules.limits), proxy.catalog.start())
+
+        async with asyncio.TaskGroup() as group:  # if a chore fails, so does the service, and systemd restarts it
+            group.create_task(self.usage.keep_writing())
+            chores = [proxy.watch(), self.reloader.watch(), self._heartbeat()]
+            tasks = [group.create_task(chore) for chore in chores]
+            doorman = listener.Doorman(runner.server, lambda: proxy.settings.server.max_connections)
+            servers = [await loop.create_server(doorman, sock=sock, backlog=listener.BACKLOG) for sock in sockets]
+            self._announce(Address(*servers[0].sockets[0].getsockname()[:2]))
+            await stop.wait()
+
+            systemd.notify("STOPPING=1")
+            log.info("stopping: running answers may finish, and waiting requests are told to try again")
+            loop.add_signal_handler(signal.SIGINT, proxy.hurry)
+            for server in servers:  # under systemd the socket stays open, and holds connections for our successor
+                server.close()
+            await asyncio.sleep(0.1)  # a connection that was just accepted has yet to send its request
+            await proxy.drain()
+            await runner.cleanup()
+            self.usage.stop()
+            for task in tasks:
+                task.cancel()
+
+    def _record(self, record: Record) -> None:
+        logs.request(record)
+        self.metrics.add(record)
+        self.status.add(record)
+        self.usage.add(record, self.proxy.settings.prices.get(record.model))
+
+    def _health(self) -> dict[str, Any]:
+        return {"problems": [problem for problem in (self.reloader.problem, self.usage.problem) if problem]}
+
+    def _admin_token(self) -> str:
+        variable = self.proxy.settings.admin.token_env
+        try:
+            stored = state.admin_token(self._folder)
+        except OSError as error:
+            log.error("the state folder cannot be written", folder=str(self._folder), problem=error.strerror)
+            stored = secrets.token_urlsafe(32)
+        return os.environ[variable].strip() if variable else stored
+
+    def _announce(self, address: Address) -> None:
+        try:
+            (self._folder / state.ADDRESS).write_text(f"{address.reachable}\n")
+        except OSError as error:
+            log.warning("`status` will need --config: the address was not stored", problem=error.strerror)
+        # What exists by now lives for good, so the collector need not walk it again.
+        gc.freeze()
+        gc.set_threshold(5000)
+        sys.setswitchinterval(0.001)  # how long a busy thread may keep the event loop waiting
+        limits = "; ".join(self.proxy.admission.rules.describe())
+        log.info("rate limit configuration loaded", limits=limits, keys=len(self.proxy.settings.auth.keys))
+        log.info("serving", listen=str(address), upstream=self.proxy.upstream.url, version=__version__)
+        systemd.notify("READY=1")
+
+    async def _heartbeat(self) -> None:
+        while True:
+            systemd.notify("WATCHDOG=1", f"STATUS={self.status.tick()}")
+            await asyncio.sleep(1)
+
+
+async def serve(settings: Settings, source: Source, sockets: list[socket.socket]) -> None:
+    async with open_session() as session:
+        await Server(settings, source, session).run(sockets)
