@@ -1,0 +1,1 @@
+"""One simulated Ollama, shared by the demo, the tests and the benchmarks."""

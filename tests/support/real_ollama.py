@@ -1,0 +1,87 @@
+"""A real Ollama on a free loopback port, with small public models that are made once and then cached."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import ollama
+
+from tests.support import needs
+
+HOME = needs.CACHE / "ollama"
+MODEL, OTHER_MODEL, EMBEDDER = "smol:latest", "smol-q8:latest", "minilm:latest"
+_FILES = ["*.json", "1_Pooling/config.json", "model.safetensors", "merges.txt"]
+_SMOL = {
+    "repository": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "template": "{{- range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n",
+    "parameters": {"stop": ["<|im_end|>"], "temperature": 0},
+}
+_RECIPES = {
+    MODEL: _SMOL,
+    OTHER_MODEL: _SMOL | {"quantize": "q8_0"},
+    EMBEDDER: {"repository": "sentence-transformers/all-MiniLM-L6-v2"},
+}
+
+
+class RealOllama:
+    def __init__(self, **env):
+        self.program = needs.program("ollama")
+        self.port = needs.free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")}
+        own = {"HOME": str(HOME), "OLLAMA_HOST": self.url, "OLLAMA_NO_CLOUD": "1", "OLLAMA_NOPRUNE": "1"}
+        self.env = inherited | own | env
+
+    def __enter__(self):
+        HOME.mkdir(parents=True, exist_ok=True)
+        with (HOME / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self.start()
+            try:
+                self._make_models()
+            except BaseException:
+                self.kill()
+                raise
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+
+    def start(self):
+        quiet = subprocess.DEVNULL
+        self.process = subprocess.Popen(
+            [self.program, "serve"], env=self.env, stdout=quiet, stderr=quiet, start_new_session=True
+        )
+        for _ in range(600):
+            with suppress(OSError), urllib.request.urlopen(f"{self.url}/api/version", timeout=30):
+                return
+            time.sleep(0.05)
+        raise RuntimeError("Ollama did not start")
+
+    def kill(self):
+        """As kill -9 would, and its runners with it."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def _make_models(self):
+        client = ollama.Client(self.url)
+        for name in _RECIPES.keys() - {model.model for model in client.list().models}:
+            recipe = dict(_RECIPES[name])
+            folder = _download(recipe.pop("repository"))
+            paths = [path for pattern in _FILES for path in folder.glob(pattern)]
+            client.create(name, files={str(p.relative_to(folder)): client.create_blob(p) for p in paths}, **recipe)
+
+
+def _download(repository):
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=_FILES))
+    except OSError as error:
+        needs.missing(f"{repository} from huggingface.co ({type(error).__name__})")
