@@ -14,11 +14,8 @@ from sidecar.proxy.handler import Proxy
 from sidecar.proxy.identity import digest
 from sidecar.proxy.refusal import Refusal
 from sidecar.proxy.relay import refuse
-from sidecar.service import metrics
+from sidecar.service import metrics, paths
 from sidecar.service.status import Status
-
-STATUS_PATH = "/api/v1/admin/rate-limit/status"
-REQUESTS_PATH = "/api/v1/admin/requests"
 
 
 class Endpoints:
@@ -35,8 +32,8 @@ class Endpoints:
             web.get("/sidecar/queue", self._queue),
             web.get("/k/{key}/sidecar/queue", self._queue),
             web.get("/metrics", self._scrape),
-            web.get(STATUS_PATH, self._for_admin(self._overview)),
-            web.delete(REQUESTS_PATH + "/{id}", self._for_admin(self._cancel)),
+            web.get(paths.STATUS, self._for_admin(self._overview)),
+            web.delete(paths.REQUESTS + "/{id}", self._for_admin(self._cancel)),
         ]
 
     async def _health(self, request: web.Request) -> web.Response:

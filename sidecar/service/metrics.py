@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label can take more than a fixed number of values."""
+"""Prometheus metrics. No caller can make a label take more than a fixed number of values."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -71,7 +71,7 @@ class Metrics(Collector):
             return
         self._tokens(model, "input").inc(record.report.prompt_tokens)
         self._tokens(model, "output").inc(record.report.output_tokens)
-        self._gpu(self._caller(record.caller)).inc(record.gpu_seconds)
+        self._gpu(record.caller if record.is_configured else self._caller(record.caller)).inc(record.gpu_seconds)
         self._wait(record.priority).observe(record.wait)
         if record.wait or record.load_wait:
             self._waits("own_limit").inc(record.own_limit_wait)

@@ -1,0 +1,32 @@
+"""`cancel`: end one request, running or waiting."""
+
+import os
+from argparse import Namespace
+from urllib.parse import quote
+
+from sidecar.cli import Failure, local
+from sidecar.cli.text import CUT, escaped
+from sidecar.service import paths
+
+
+def run(arguments: Namespace) -> None:
+    id, is_cut = arguments.id, arguments.id.endswith(CUT)
+    service, status = local.connect(arguments.config, None if is_cut else 0)
+    if is_cut:  # copied from a narrow terminal
+        id = _whole(id, status)
+    if not id.strip("."):
+        raise Failure("ID: expected a request's id, as `status` shows it", 2)
+    code, _ = service.ask("DELETE", f"{paths.REQUESTS}/{quote(os.fsencode(id), safe='')}")
+    if code == 404:
+        raise Failure(f"no request has the id {escaped(id)}; it may have ended. `status` lists the ids")
+    if code != 200:
+        raise Failure(f"the sidecar at {service.address} answered {code}")
+    print(f"Cancelled {id}.")
+
+
+def _whole(cut: str, status: local.Json) -> str:
+    ids: set[str] = {request["id"] for request in status["running"] + status["waiting"]}
+    found = [id for id in ids if id.startswith(cut.removesuffix(CUT))]
+    if len(found) > 1:
+        raise Failure(f"{len(found):,} ids begin as {escaped(cut)} does; `status --json` shows them whole")
+    return found[0] if found else cut

@@ -1,0 +1,117 @@
+"""Finds the sidecar on this machine, and talks to it with the admin token."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sidecar.cli import Failure
+from sidecar.service import paths, state
+
+if TYPE_CHECKING:
+    from sidecar.config.settings import Settings
+
+Json = dict[str, Any]
+
+SYSTEM_CONFIG = Path("/etc/ollama-sidecar/config.yaml")
+TIMEOUT = 5.0
+
+
+class Service(NamedTuple):
+    address: str
+    token: str
+
+    def ask(self, method: str, path: str) -> tuple[int, bytes]:
+        # Unlike urllib, http.client uses no proxy and follows no redirect, so the token goes nowhere else.
+        try:
+            with closing(HTTPConnection(self.address, timeout=TIMEOUT)) as connection:
+                connection.request(method, path, headers={"Authorization": f"Bearer {self.token}".encode()})
+                response = connection.getresponse()
+                return response.status, response.read()
+        except OSError as error:
+            raise Failure(f"no sidecar answers at {self.address} ({error.strerror or error}); is it running?") from None
+        except (HTTPException, ValueError):  # their messages can quote the token
+            raise Failure(f"no sidecar answers at {self.address}") from None
+
+    def status(self, limit: int | None) -> Json:
+        code, body = self.ask("GET", paths.STATUS if limit is None else f"{paths.STATUS}?limit={limit}")
+        if code == 401:
+            raise Failure(
+                f"the sidecar at {self.address} refused the admin token; "
+                "if it has admin.tokenEnv, set that variable and name its file with --config"
+            )
+        with suppress(ValueError):
+            if code == 200 and isinstance(status := json.loads(body), dict) and "waiting" in status:
+                return status
+        raise Failure(f"what answers at {self.address} is not a sidecar")
+
+
+def folders() -> list[Path]:
+    """Where state may be: the folder that was named, or else the user's own and then the systemd service's."""
+    return [state.folder()] if os.environ.get("STATE_DIRECTORY") else [state.folder(), state.SYSTEM_FOLDER]
+
+
+def not_readable(folder: Path) -> Failure:
+    return Failure(f"{folder} is not readable by you; run it with sudo")
+
+
+def connect(config: Path | None, limit: int | None) -> tuple[Service, Json]:
+    """The first sidecar that answers, and its status. An address outlives its service, so each is tried."""
+    settings = _load(config) if config else None
+    problems: list[str] = []
+    for folder in folders():
+        try:
+            for service in _candidates(folder, settings):
+                try:
+                    return service, service.status(limit)
+                except Failure as failure:
+                    problems.append(str(failure))
+        except PermissionError:
+            problems.append(str(not_readable(folder)))
+        except Failure as failure:
+            problems.append(str(failure))
+    looked_in = " or ".join(map(str, folders()))
+    nothing = f"found no sidecar's address and token in {looked_in}; start one with `ollama-sidecar serve`"
+    raise Failure("\n  and ".join(dict.fromkeys(problems)) or nothing)
+
+
+def _candidates(folder: Path, settings: "Settings | None") -> Iterator[Service]:
+    if settings:
+        listen = settings.server.listen
+        # A file that sets no address leaves it to --listen or systemd, and the service has noted it.
+        noted = _read(folder / state.ADDRESS) if listen == type(settings.server)().listen else ""
+        variable = settings.admin.token_env
+        if token := _from_environment(variable) if variable else _read(folder / state.TOKEN):
+            yield Service(noted or str(listen.reachable), token)
+    elif (address := _read(folder / state.ADDRESS)) and (token := _read(folder / state.TOKEN)):
+        yield Service(address, token)
+        # Only now: the file is slow to load, and `status` must work while it is broken.
+        if folder == state.SYSTEM_FOLDER and SYSTEM_CONFIG.exists():
+            variable = _load(SYSTEM_CONFIG).admin.token_env
+            yield from [Service(address, _from_environment(variable))] if variable else []
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+
+
+def _from_environment(variable: str) -> str:
+    if token := os.environ.get(variable, "").strip():
+        return token
+    shown = variable if variable.isupper() else "that it names"  # anything else may be the secret itself
+    raise Failure(f"admin.tokenEnv: the environment variable {shown} is not set; set it to the admin token")
+
+
+def _load(config: Path) -> "Settings":
+    from sidecar.config.load import ConfigError, load  # slow to import, and seldom needed
+
+    try:
+        return load(config)
+    except ConfigError as error:
+        raise Failure(str(error), 2) from None

@@ -1,0 +1,162 @@
+"""`status` and `cancel`, and how they find the service."""
+
+import asyncio
+import json
+import shutil
+import socket
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from sidecar.cli import local, main
+from sidecar.service import state
+from tests.support.process import command, until, user
+from tests.support.upstream import answers
+
+FIXED = "queue: {slots: 1}"
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process, where the system's folder and file can be stand-ins."""
+    monkeypatch.delenv("STATE_DIRECTORY", raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(state, "SYSTEM_FOLDER", tmp_path / "system/state")
+    monkeypatch.setattr(local, "SYSTEM_CONFIG", tmp_path / "system/config.yaml")
+
+    async def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ollama-sidecar", *map(str, arguments)])
+        return await asyncio.to_thread(main), *capsys.readouterr()
+
+    def leave(address):
+        state.admin_token(state.folder())
+        (state.folder() / state.ADDRESS).write_text(address)
+
+    return SimpleNamespace(run=run, leave=leave, system=tmp_path / "system")
+
+
+@pytest.fixture
+def dead_address():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+async def test_status_shows_who_waits_and_cancel_ends_one(start, ollama, machine):
+    sidecar = await start(FIXED, folder=machine.system)
+    ollama.block()
+    sent = {}
+    for waiting, name in enumerate(("nightly", "alice", "bob", "carol")):
+        sent[name] = sidecar.send(headers=user(name) | {"X-Request-Id": f"job:{name}"})
+        await sidecar.reaches(1, waiting)
+
+    code, out, _ = await machine.run("status")
+    assert code == 0
+    assert "1 running, 3 waiting" in out
+    rows = [line.split() for line in out.splitlines() if "job:" in line]
+    assert [(row[0], row[2]) for row in rows] == [("run", "nightly"), ("1", "alice"), ("2", "bob"), ("3", "carol")]
+    assert all(row[-2:] == ["other", "callers"] for row in rows[1:])
+
+    assert await machine.run("cancel", "job:bob") == (0, "Cancelled job:bob.\n", "")
+    assert (await sent["bob"]).status == 409
+    assert json.loads((await machine.run("status", "--json"))[1])["depth"] == 2
+
+    for id, message in (
+        ("job:bob", "it may have ended"),
+        ("../../../delete?x", "no request has the id"),
+        ("", "expected a request's id"),
+        ("job:…", "3 ids begin"),
+    ):
+        code, _, err = await machine.run("cancel", id)
+        assert code and message in err
+    assert len(ollama.seen) == 1
+
+    assert (await machine.run("cancel", "job:ni…"))[0] == 0
+    assert [(await sent[name]).status for name in ("nightly", "alice", "carol")] == [409, 200, 200]
+    assert ollama.seen[0].hung_up
+
+
+async def test_status_stays_light_and_ignores_proxies(start, ollama):
+    sidecar = await start(FIXED)
+    ollama.block()
+    sent = [sidecar.send() for _ in range(31)]
+    await sidecar.reaches(1, 30)
+    proxies = dict.fromkeys(("http_proxy", "HTTP_PROXY", "all_proxy"), ollama.url) | {"no_proxy": "", "NO_PROXY": ""}
+
+    code, out, imports = await command("status", env=sidecar.env | proxies | {"PYTHONPROFILEIMPORTTIME": "1"})
+
+    assert code == 0
+    assert "30 waiting" in out and "and 10 more" in out
+    assert "rich" in imports and "aiohttp" not in imports and "yaml" not in imports
+    assert len(ollama.seen) == 1
+    for task in sent:
+        task.cancel()
+
+
+async def test_a_stale_address_does_not_hide_the_system_service(start, ollama, machine, dead_address):
+    system = await start(folder=machine.system)
+    ollama.always = answers(200, b"[]")
+    for stale in (dead_address, system.address, f"127.0.0.1:{ollama.port}", "127.0.0.1:not-a-port"):
+        machine.leave(stale)
+        code, out, _ = await machine.run("status")
+        assert code == 0 and f"at {system.address}" in out
+    assert [seen.headers["Authorization"] == system.admin["Authorization"] for seen in ollama.seen] == [False]
+
+    # The user's own comes first.
+    own = await start()
+    shutil.copytree(own.state, state.folder(), dirs_exist_ok=True)
+    assert f"at {own.address}" in (await machine.run("status"))[1]
+
+
+async def test_it_says_what_is_missing(machine, dead_address, monkeypatch):
+    code, _, err = await machine.run("status")
+    assert code == 1 and "start one with `ollama-sidecar serve`" in err
+
+    machine.leave(dead_address)
+    assert f"no sidecar answers at {dead_address}" in (await machine.run("cancel", "abc"))[2]
+
+    def as_another_user(path, read=Path.read_text, **options):  # file modes would not stop a test run by root
+        if path.is_relative_to(machine.system):
+            raise PermissionError
+        return read(path, **options)
+
+    monkeypatch.setattr(Path, "read_text", as_another_user)
+    assert "run it with sudo" in (await machine.run("status"))[2]
+
+    code, _, err = await machine.run("status", "--config", "missing.yaml")
+    assert code == 2 and "missing.yaml: cannot be read" in err
+
+
+async def test_a_token_from_the_environment(start, machine, monkeypatch, tmp_path):
+    sidecar = await start("admin: {tokenEnv: OPS_TOKEN}", folder=machine.system, env={"OPS_TOKEN": "sesame"})
+    assert "OPS_TOKEN is not set" in (await machine.run("status"))[2]
+    monkeypatch.setenv("OPS_TOKEN", "wrong")
+    assert "refused the admin token" in (await machine.run("status"))[2]
+    monkeypatch.setenv("OPS_TOKEN", "se\nsame")
+    code, _, err = await machine.run("status")
+    assert code == 1 and "same" not in err
+    monkeypatch.setenv("OPS_TOKEN", "sesame")
+    assert (await machine.run("status"))[0] == 0
+
+    shutil.rmtree(sidecar.state)
+    (config := tmp_path / "own.yaml").write_text(f"server: {{listen: {sidecar.port}}}\nadmin: {{tokenEnv: OPS_TOKEN}}")
+    assert (await machine.run("status", "--config", config))[0] == 0
+
+
+async def test_status_warns(start, ollama, machine):
+    ollama.share_on_gpu = 0.75
+    sidecar = await start(folder=machine.system)
+    await sidecar.post()
+    sidecar.config.write_text("queue: {capacty: 1}")
+
+    async def warns():
+        out = (await machine.run("status"))[1]
+        return "Advice: qwen3:32b is 25% on the CPU" in out and "Problem:" in out and "capacty" in out
+
+    await until(warns)
+    await ollama.down()
+    (await sidecar.http.get("/sidecar/ready")).release()
+    problems = [line for line in (await machine.run("status"))[1].splitlines() if line.startswith("Problem:")]
+    assert len(problems) == 2 and ollama.url in problems[0]
