@@ -1,0 +1,1 @@
+"""Lets an editable install find this folder as `sidecar.conf`."""

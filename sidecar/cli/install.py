@@ -1,0 +1,162 @@
+"""`install`: give the sidecar Ollama's address, and move Ollama behind it. Run again, it is the upgrade."""
+
+import os
+import signal
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+from textwrap import indent
+from typing import NamedTuple
+
+from sidecar.cli import Failure, install_copy, install_ollama
+from sidecar.cli import install_paths as paths
+from sidecar.cli.install_ollama import Ollama, wait_for_answer
+from sidecar.cli.install_paths import CONFIG, OLLAMA, SERVICE, SOCKET
+from sidecar.cli.install_plan import Change, applied, output, require_root, systemctl, write
+from sidecar.config.consistency import points_at_itself
+from sidecar.config.load import ConfigError, load
+from sidecar.config.values import Address
+
+
+class Plan(NamedTuple):
+    changes: list[Change]
+    commands: list[str]  # for systemctl, once the files are in place
+    before_undo: list[str]
+    after_undo: list[str]
+
+
+def run(arguments: Namespace) -> None:
+    if not arguments.dry_run:
+        require_root()
+    ollama = install_ollama.find()
+    upstream = install_ollama.new_address(ollama)
+    notes = list(disagreements(CONFIG, ollama, upstream)) if os.path.lexists(CONFIG) else []
+    plan = _plan(ollama, upstream)
+    if arguments.dry_run:
+        print(*plan.changes, *(f"systemctl {command}" for command in plan.commands), sep="\n")
+        print(f"check that a request to {ollama.address.reachable} passes, and roll back if none does")
+        print("\nThis was a dry run: nothing was changed.")
+    else:
+        _carry_out(plan, ollama.address, upstream)
+        print(f"\nThe sidecar serves {_listen(ollama)}, and Ollama is behind it on {upstream}.")
+        print(f"Settings: {CONFIG}\nQueue:    sudo ollama-sidecar top\nLog:      journalctl -u ollama-sidecar -f")
+    for note in notes:
+        print(f"Note: {CONFIG} is kept as it is. {note}", file=sys.stderr)
+
+
+def _plan(ollama: Ollama, upstream: Address) -> Plan:
+    address = ollama.address
+    flags = f"SIDECAR_LISTEN={_listen(ollama)} SIDECAR_UPSTREAM=http://{upstream}"
+    changes = [
+        *_program(),
+        *([] if os.path.lexists(CONFIG) else write(CONFIG, first_config(ollama, upstream))),
+        *_unit(paths.SERVICE_UNIT),
+        *write(paths.SERVICE_ADDRESSES, f"[Service]\nEnvironment={flags}\n"),
+    ]
+    moves = [
+        *_unit(paths.SOCKET_UNIT),
+        *write(
+            paths.SOCKET_ADDRESS, f"[Socket]\nListenStream=\nListenStream={address if address.host else address.port}\n"
+        ),
+        *write(paths.OLLAMA_ADDRESS, f"OLLAMA_HOST={upstream}\n"),
+        *_unit(paths.OLLAMA_DROP_IN),
+    ]
+    if not moves and not install_ollama.problem(upstream):  # an upgrade: the socket stays open, and models loaded
+        restart = ["daemon-reload", f"restart {SERVICE}"]
+        return Plan(changes, restart, [], restart)
+    stop = f"stop {SOCKET} {SERVICE}"
+    commands = ["daemon-reload", stop, f"restart {OLLAMA}", f"start {SERVICE}"]
+    as_before = f"restart {OLLAMA}" if ollama.is_running else f"stop {OLLAMA}"
+    return Plan(changes + moves, commands, [stop, f"reset-failed {SOCKET} {SERVICE}"], ["daemon-reload", as_before])
+
+
+def _program() -> Iterator[Change]:
+    if paths.OWN_PACKAGE.resolve() != install_copy.SOURCE:
+        if paths.PROGRAM.exists() and not paths.OWN_PACKAGE.is_dir():
+            raise Failure(f"{paths.PROGRAM} is where the service's copy goes, and holds something else; move it away")
+        yield Change("copy the program to", paths.PROGRAM, install_copy.make, install_copy.describe())
+    if not os.path.lexists(paths.COMMAND):
+        yield Change("link", paths.COMMAND, lambda new: new.symlink_to(paths.LAUNCHER), f"to {paths.LAUNCHER}")
+
+
+def _unit(path: Path) -> list[Change]:
+    return write(path, (resources.files("sidecar.systemd") / path.name).read_text(), shown=False)
+
+
+def _listen(ollama: Ollama) -> Address:
+    return ollama.address._replace(host=ollama.address.host or "0.0.0.0")
+
+
+def first_config(ollama: Ollama, upstream: Address) -> str:
+    lines = [
+        "# Saving this file applies it. The two addresses are only a record: `ollama-sidecar install` sets them.",
+        "server:",
+        f'  listen: "{_listen(ollama)}"',
+        *([] if ollama.checks_host else ['  allowedHosts: ["*"]  # Ollama accepted any host name at this address']),
+        "upstream:",
+        f"  url: http://{upstream}",
+        "queue:",
+        f"  slots: {ollama.slots}  # as OLLAMA_NUM_PARALLEL" if ollama.slots else "  slots: auto",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def disagreements(config: Path, ollama: Ollama, upstream: Address) -> Iterator[str]:
+    """What a file that was there already should say instead."""
+    addresses = f"server.listen to {_listen(ollama)} and upstream.url to http://{upstream}"
+    try:
+        settings = load(config)
+    except ConfigError as error:
+        raise Failure(f"{error}\nNothing was changed: mend that file, or move it away.", 2) from None
+    if points_at_itself(settings):  # `systemctl reload` would always fail
+        raise Failure(f"{config} points the sidecar at itself; set {addresses}. Nothing was changed.", 2)
+    if (settings.server.listen, settings.upstream.url) != (_listen(ollama), f"http://{upstream}"):
+        yield f"The service does not use its addresses. For `check` and `--config` to agree, set {addresses}."
+    if not (ollama.checks_host or settings.auth.keys or "*" in settings.server.allowed_hosts):
+        yield 'Ollama accepted any host name; the sidecar refuses those not in server.allowedHosts. ["*"] accepts all.'
+    if ollama.slots and settings.queue.slots not in (None, ollama.slots):
+        yield f"Its queue.slots is {settings.queue.slots}, but OLLAMA_NUM_PARALLEL is {ollama.slots}."
+
+
+def _carry_out(plan: Plan, address: Address, upstream: Address) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):  # they roll back, as Ctrl-C does
+        signal.signal(number, signal.default_int_handler)
+    began, log, has_begun = time.time(), "", False
+    try:
+        with applied(plan.changes):
+            try:
+                has_begun = True
+                systemctl(*plan.commands)
+                wait_for_answer(upstream)
+                wait_for_answer(address, "/sidecar/ready")
+                wait_for_answer(address)
+            except BaseException:
+                log = _log_since(began)
+                _try_each(plan.before_undo)
+                raise
+    except BaseException as error:
+        _try_each(plan.after_undo if has_begun else [])
+        if isinstance(error, Failure):
+            raise Failure(f"{error}\n{log}The install was rolled back.") from None
+        raise
+
+
+def _try_each(commands: list[str]) -> None:
+    for command in commands:
+        try:
+            output("systemctl", *command.split())  # unprinted, as the terminal may be gone
+        except Failure as failure:
+            print(f"While rolling back, {failure}", file=sys.stderr)
+
+
+def _log_since(moment: float) -> str:
+    units = (f"--unit={unit}" for unit in (SERVICE, SOCKET, OLLAMA))
+    with suppress(Failure):
+        output("journalctl", "--sync")
+        log = output("journalctl", *units, f"--since=@{moment:.3f}", "--priority=warning", "--output=cat")
+        return indent("".join(log.splitlines(keepends=True)[-10:]), "    ")
+    return ""
