@@ -141,7 +141,8 @@ def _carry_out(plan: Plan, address: Address, upstream: Address) -> None:
     except BaseException as error:
         _try_each(plan.after_undo if has_begun else [])
         if isinstance(error, Failure):
-            raise Failure(f"{error}\n{log}The install was rolled back.") from None
+            more = "`journalctl -u ollama -u ollama-sidecar` has the whole log"
+            raise Failure(f"{error}\n{log}The install was rolled back; {more}.") from None
         raise
 
 

@@ -29,6 +29,8 @@ here=$(dirname "$(dirname "$(readlink -f "$0")")")
 
 
 def describe() -> str:
+    if not any(metadata.distributions(name="ollama-sidecar")):
+        raise Failure(f"pip did not install {SOURCE}, so its dependencies are unknown; use `./run install` or pipx")
     python = f"a copy of the Python in {_BASE}" if _is_hidden(_BASE) else f"run by {_BASE / _PYTHON}"
     return f"version {sidecar.__version__} from {SOURCE}, with its dependencies,\n{python}"
 

@@ -147,6 +147,12 @@ def test_the_copy_runs_by_itself_and_holds_only_what_it_needs(tmp_path):
     assert not (copy / "packages/pytest").exists()
 
 
+def test_a_program_that_pip_did_not_install_is_not_copied(monkeypatch):
+    monkeypatch.setattr(sys, "path", [])
+    with pytest.raises(Failure, match="pip did not install"):
+        install_copy.describe()
+
+
 def test_the_units_name_the_paths_that_install_writes():
     units = resources.files("sidecar.systemd")
     assert (
