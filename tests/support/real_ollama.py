@@ -15,16 +15,21 @@ from tests.support import needs
 
 HOME = needs.CACHE / "ollama"
 MODEL, OTHER_MODEL, EMBEDDER = "smol:latest", "smol-q8:latest", "minilm:latest"
+# The same few tokens on every route, whatever the temperature.
+TERSE, TERSE_TOKENS = "terse:latest", 6
 _FILES = ["*.json", "1_Pooling/config.json", "model.safetensors", "merges.txt"]
 _SMOL = {
     "repository": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "template": "{{- range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n",
+    "template": "{{- range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
+    "<|im_start|>assistant\n",
     "parameters": {"stop": ["<|im_end|>"], "temperature": 0},
 }
+# With one thread, a model keeps its pace on a busy machine.
 _RECIPES = {
     MODEL: _SMOL,
     OTHER_MODEL: _SMOL | {"quantize": "q8_0"},
-    EMBEDDER: {"repository": "sentence-transformers/all-MiniLM-L6-v2"},
+    EMBEDDER: {"repository": "sentence-transformers/all-MiniLM-L6-v2", "parameters": {"num_thread": 1}},
+    TERSE: {"from_": OTHER_MODEL, "parameters": {"num_predict": TERSE_TOKENS, "top_k": 1, "num_thread": 1}},
 }
 
 
@@ -52,10 +57,9 @@ class RealOllama:
     def __exit__(self, *error):
         self.kill()
 
-    def start(self):
-        quiet = subprocess.DEVNULL
+    def start(self, log=subprocess.DEVNULL):
         self.process = subprocess.Popen(
-            [self.program, "serve"], env=self.env, stdout=quiet, stderr=quiet, start_new_session=True
+            [self.program, "serve"], env=self.env, stdout=log, stderr=log, start_new_session=True
         )
         for _ in range(600):
             with suppress(OSError), urllib.request.urlopen(f"{self.url}/api/version", timeout=30):
@@ -71,11 +75,14 @@ class RealOllama:
 
     def _make_models(self):
         client = ollama.Client(self.url)
-        for name in _RECIPES.keys() - {model.model for model in client.list().models}:
+        installed = {model.model for model in client.list().models}
+        for name in (name for name in _RECIPES if name not in installed):
             recipe = dict(_RECIPES[name])
-            folder = _download(recipe.pop("repository"))
-            paths = [path for pattern in _FILES for path in folder.glob(pattern)]
-            client.create(name, files={str(p.relative_to(folder)): client.create_blob(p) for p in paths}, **recipe)
+            if "repository" in recipe:
+                folder = _download(recipe.pop("repository"))
+                paths = [path for pattern in _FILES for path in folder.glob(pattern)]
+                recipe["files"] = {str(path.relative_to(folder)): client.create_blob(path) for path in paths}
+            client.create(name, **recipe)
 
 
 def _download(repository):
