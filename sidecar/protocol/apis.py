@@ -52,6 +52,11 @@ def _empty_record(**content: Any) -> Callable[[str], bytes]:
     return filler
 
 
+def _field(name: str, *values: object) -> tuple[bytes, ...]:
+    """A JSON field as servers write it. Within a model's text its quotes would be escaped."""
+    return tuple(encode(name) + colon + encode(value) for value in values for colon in (b":", b": "))
+
+
 def _comment(model: str) -> bytes:
     return b": keepalive\n\n"  # not "ping", which Continue takes for the end
 
@@ -74,7 +79,10 @@ class Api(NamedTuple):
     output_count: bytes
     error_prefix: bytes = b""
     error_event: Callable[[int, str, str], Json] | None = None  # where a stream's differs from a body's
-    framing_records: int = 1  # records of a stream that carry no text
+    continuations: tuple[bytes, ...] = ()  # an ending before one of these was only part of a tool call
+    record_lines: int = 1  # lines in each record of a stream
+    opening_records: int = 0  # these and the closing ones carry no text
+    closing_records: int = 1
     durations: tuple[bytes, ...] = ()  # load, prompt and output, in nanoseconds
 
     def error_body(self, status: int, message: str, request_id: str) -> bytes:
@@ -89,7 +97,8 @@ OLLAMA_CHAT = Api(
     error=_ollama_error,
     stream_type=NDJSON,
     separator=b"\n",
-    endings=(b'"done":true', b'"done": true'),
+    endings=_field("done", True),
+    continuations=_field("done", False),
     filler=_empty_record(message={"role": "assistant", "content": ""}),
     prompt_count=b"prompt_eval_count",
     output_count=b"eval_count",
@@ -105,18 +114,26 @@ OPENAI = Api(
     prompt_count=b"prompt_tokens",
     output_count=b"completion_tokens",
     error_prefix=b"data: ",
-    framing_records=2,
+    record_lines=2,
+    closing_records=2,
 )
 OPENAI_RESPONSES = OPENAI._replace(
-    endings=(b'"response.completed"', b'"response.incomplete"', b'"response.failed"'),
+    endings=_field("type", "response.completed", "response.incomplete", "response.failed"),
     prompt_count=b"input_tokens",
     output_count=b"output_tokens",
     error_prefix=b"event: error\ndata: ",
     error_event=_responses_error,
-    framing_records=4,
+    record_lines=3,
+    opening_records=4,
+    closing_records=4,
 )
 ANTHROPIC = OPENAI_RESPONSES._replace(
-    error=_anthropic_error, error_event=None, endings=(b'"message_stop"',), filler=_ping, framing_records=2
+    error=_anthropic_error,
+    error_event=None,
+    endings=_field("type", "message_stop"),
+    filler=_ping,
+    opening_records=2,
+    closing_records=3,
 )
 
 

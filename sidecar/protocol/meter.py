@@ -5,6 +5,7 @@ mistaken for a count, because its quotes are escaped.
 """
 
 import re
+from typing import NamedTuple
 
 from sidecar.core.ticket import Report
 from sidecar.protocol.apis import Api
@@ -14,16 +15,45 @@ _OVERLAP = 128  # longer than anything searched for, so that no split hides it
 _NUMBER = re.compile(rb"\s{0,4}:\s{0,4}(\d{1,18})\D")
 _BYTES_PER_TOKEN = 4.2
 _ENVELOPE_BYTES = 200  # of an answer that came in one piece
+_CALL = b'"tool_calls":['
+_CALL_ENVELOPE_BYTES = 130  # of the rest of its line
+
+
+class _ToolCalls(NamedTuple):
+    """Ollama sends a whole tool call as one record, so its tokens are judged by its length."""
+
+    size: int = 0  # bytes, less their envelopes
+    is_open: bool = False  # the last one's line has not ended
+
+    @property
+    def tokens(self) -> int:
+        return round(max(0, self.size) / _BYTES_PER_TOKEN)
+
+    def after(self, window: bytearray, end: int) -> "_ToolCalls":
+        """With those in `window[:end]` added."""
+        (size, is_open), start = self, 0
+        while True:
+            if not is_open:
+                if (start := window.find(_CALL, start, end + len(_CALL) - 1)) < 0:
+                    return _ToolCalls(size, False)
+                size -= _CALL_ENVELOPE_BYTES
+            if (stop := window.find(b"\n", start, end)) < 0:
+                return _ToolCalls(size + end - start, True)
+            size, is_open, start = size + stop - start, False, stop
+
+
+_NO_CALLS = _ToolCalls()
 
 
 class Meter:
-    __slots__ = ("_api", "_bytes", "_ended", "_lines", "_numbers", "_streamed", "_window")
+    __slots__ = ("_api", "_bytes", "_calls", "_ended", "_lines", "_numbers", "_streamed", "_window")
 
     def __init__(self, api: Api, streamed: bool) -> None:
         self._api = api
         self._streamed = streamed
         self._window = bytearray()
         self._bytes = self._lines = 0  # of what has left the window
+        self._calls = _NO_CALLS
         self._numbers: dict[bytes, int] = {}
         self._ended = False
 
@@ -33,12 +63,10 @@ class Meter:
             self._search()
             gone = len(self._window) - _OVERLAP
             self._bytes += gone
-            self._lines += self._window.count(self._line_mark, 0, gone + len(self._line_mark) - 1)
+            if self._streamed:
+                self._lines += self._window.count(b"\n", 0, gone)
+                self._calls = self._calls.after(self._window, gone)
             del self._window[:gone]
-
-    @property
-    def _line_mark(self) -> bytes:
-        return self._api.separator if self._streamed else b"\0"
 
     @property
     def is_between_records(self) -> bool:
@@ -47,7 +75,10 @@ class Meter:
     @property
     def has_ended(self) -> bool:
         """Whether the stream's closing record was seen."""
-        return self._ended or any(ending in self._window for ending in self._api.endings)
+        ending = max(map(self._window.rfind, self._api.endings))
+        if any(self._window.find(mark, max(ending, 0)) >= 0 for mark in self._api.continuations):
+            return False
+        return self._ended or ending >= 0
 
     @property
     def ends_with_error(self) -> bool:
@@ -67,9 +98,12 @@ class Meter:
         return Report(whole, prompt, output, estimated, self._streamed, *seconds)
 
     def _guess_output(self) -> int:
-        if self._streamed:  # a record is about one token
-            return max(0, self._lines + self._window.count(self._api.separator) - self._api.framing_records)
-        return round(max(0, self._bytes + len(self._window) - _ENVELOPE_BYTES) / _BYTES_PER_TOKEN)
+        api, window = self._api, self._window
+        if not self._streamed:
+            return round(max(0, self._bytes + len(window) - _ENVELOPE_BYTES) / _BYTES_PER_TOKEN)
+        records = (self._lines + window.count(b"\n")) // api.record_lines  # each is about one token
+        framing = api.opening_records + (api.closing_records if self._ended else 0)
+        return max(0, records - framing) + self._calls.after(window, len(window)).tokens
 
     def _search(self) -> None:
         window, api = self._window, self._api
