@@ -29,7 +29,7 @@ class KeepAlive:
 
     def __enter__(self) -> None:
         after = self._exchange.settings.queue.keep_alive_after
-        if after and (self._exchange.ask.streams or self._takes_interim()):
+        if after and (self._takes_filler() or self._takes_interim()):
             self._running = asyncio.get_running_loop().call_later(after, self._start, min(after, LONGEST_SILENCE))
 
     def __exit__(
@@ -40,6 +40,10 @@ class KeepAlive:
 
     def _start(self, interval: float) -> None:
         self._running = asyncio.create_task(self._fill(interval))
+
+    def _takes_filler(self) -> bool:
+        """Ollama answers a request that only loads a model with one JSON object, and callers parse it as one."""
+        return self._exchange.ask.streams and not self._exchange.ask.only_loads
 
     def _takes_interim(self) -> bool:
         request = self._exchange.request
@@ -52,7 +56,7 @@ class KeepAlive:
         with suppress(ConnectionError):
             while True:
                 # A 200 cannot be taken back, so it waits until a 404 is ruled out.
-                if not exchange.response and exchange.ask.streams and self._catalog.exists(exchange.ask.model):
+                if not exchange.response and self._takes_filler() and self._catalog.exists(exchange.ask.model):
                     await self._send_headers()
                 if exchange.response:
                     await exchange.response.write(CODEX_FILLER if for_codex else api.filler(exchange.ask.model))
