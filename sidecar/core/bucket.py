@@ -13,6 +13,10 @@ class TokenBucket:
     def level_at(self, now: float) -> float:
         return min(self.capacity, self.level + max(0.0, now - self.updated) * self.rate)
 
+    def missing_at(self, now: float) -> float:
+        """What was taken and is not yet refilled."""
+        return self.capacity - self.level_at(now)
+
     def reaches(self, level: float) -> float:
         """The moment from which the refill has supplied `level` tokens."""
         return self.updated + max(0.0, level - self.level) / self.rate

@@ -17,13 +17,14 @@ JITTER = 0.25
 class Account:
     """One key's bucket under one rule, and the requests that wait for it."""
 
-    __slots__ = ("backlog", "bucket", "id", "line")
+    __slots__ = ("backlog", "bucket", "id", "line", "overtaken")
 
     def __init__(self, id: AccountId, bucket: TokenBucket) -> None:
         self.id = id
         self.bucket = bucket
         self.line: OrderedDict[Ticket, Charge] = OrderedDict()
         self.backlog = 0.0
+        self.overtaken = 0.0  # what other sidecars have taken since the first in line became first
 
     def due(self, charge: Charge, ahead: float = 0.0) -> float:
         # A charge larger than the bucket goes when the bucket is full, and leaves a debt.
@@ -37,6 +38,7 @@ class Account:
 class Limiter:
     def __init__(self) -> None:
         self.accounts: dict[AccountId, Account] = {}
+        self.outbox: dict[AccountId, float] | None = None  # in a cluster: what was taken here and is not yet told
         self._busy: Ranking[Account] = Ranking()  # by when the first in line is due
         self._idle: Ranking[Account] = Ranking()  # by when the bucket is full, and can be forgotten
 
@@ -64,6 +66,7 @@ class Limiter:
                 account.backlog += charge.amount
             else:
                 account.bucket.take(charge.amount, now)
+                self._post(account.id, charge.amount)
                 charge.paid = True
             account.note(charge, now)
             self._file(account)
@@ -78,6 +81,8 @@ class Limiter:
             ticket, charge = account.line.popitem(last=False)
             account.backlog -= charge.amount
             account.bucket.take(charge.amount, due)  # at `due`, so that a late timer costs no rate
+            account.overtaken = 0.0
+            self._post(account.id, charge.amount)
             charge.paid = True
             account.note(charge, now)
             self._file(account)
@@ -106,7 +111,11 @@ class Limiter:
                 charge.paid = False
                 if difference := charge.actual(tokens) - charge.amount:
                     self.debit(charge.limit, charge.key, difference, now)
-            elif (account := self.accounts.get(charge.account)) and account.line.pop(ticket, None):
+                    self._post(charge.account, difference)
+            elif (account := self.accounts.get(charge.account)) and ticket in account.line:
+                if ticket is next(iter(account.line)):
+                    account.overtaken = 0.0
+                del account.line[ticket]
                 account.backlog -= charge.amount
                 self._file(account)
 
@@ -114,6 +123,21 @@ class Limiter:
         account = self._account(limit, key, now)
         account.bucket.take(amount, now)
         self._file(account)
+
+    def absorb(self, limit: Limit, key: str, amount: float, now: float) -> None:
+        """Debit what another sidecar took. The first in line keeps its time, or a busier sidecar could starve it."""
+        if (account := self._account(limit, key, now)).line:
+            account.overtaken = max(0.0, account.overtaken + amount)
+        self.debit(limit, key, amount, now)
+
+    def age_outbox(self, now: float) -> None:
+        """While nobody can be told: keep only what the refill has not made good."""
+        if self.outbox:
+            self.outbox = {
+                id: left
+                for id, amount in self.outbox.items()
+                if id in self.accounts and (left := min(amount, self.accounts[id].bucket.missing_at(now))) > 0
+            }
 
     def retune(self, limits: Iterable[Limit], now: float) -> None:
         """Give the buckets new rates and sizes. Their balances stay."""
@@ -123,6 +147,10 @@ class Limiter:
             if new and new != (account.bucket.rate, account.bucket.capacity):
                 account.bucket.retune(*new, now)
                 self._file(account)
+
+    def _post(self, id: AccountId, amount: float) -> None:
+        if self.outbox is not None:
+            self.outbox[id] = self.outbox.get(id, 0.0) + amount
 
     def _account(self, limit: Limit, key: str, now: float) -> Account:
         id = (limit.rule, limit.unit, key)
@@ -136,7 +164,7 @@ class Limiter:
     def _file(self, account: Account) -> None:
         if account.line:
             self._idle.discard(account)
-            self._busy.put(account, account.due(next(iter(account.line.values()))))
+            self._busy.put(account, account.due(next(iter(account.line.values())), -account.overtaken))
         else:
             account.backlog = 0.0
             self._busy.discard(account)

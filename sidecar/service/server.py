@@ -7,7 +7,7 @@ import secrets
 import signal
 import socket
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import aiohttp
 import structlog
@@ -27,6 +27,9 @@ from sidecar.service.metrics import Metrics
 from sidecar.service.reload import Reloader, Source
 from sidecar.service.status import Status
 from sidecar.service.usage import Usage
+
+if TYPE_CHECKING:
+    from sidecar.service.cluster import Cluster
 
 log = structlog.get_logger()
 
@@ -51,6 +54,7 @@ class Server:
         self.reloader = Reloader(source, self.proxy)
         self.metrics.add_gauge("usage_store_ok", "1 while usage is being stored", lambda: not self.usage.problem)
         self.metrics.add_gauge("config_ok", "1 if the file as saved is in force", lambda: not self.reloader.problem)
+        self.cluster = self._join_cluster() if settings.cluster.url else None
 
     def application(self) -> web.Application:
         app = web.Application(handler_args=HANDLER_ARGS)
@@ -61,6 +65,7 @@ class Server:
 
     async def run(self, sockets: list[socket.socket]) -> None:
         loop, proxy, stop = asyncio.get_running_loop(), self.proxy, asyncio.Event()
+        cluster = self.cluster
         for number, action in (
             (signal.SIGTERM, stop.set),
             (signal.SIGINT, stop.set),
@@ -74,7 +79,7 @@ class Server:
 
         async with asyncio.TaskGroup() as group:  # if a chore fails, so does the service, and systemd restarts it
             group.create_task(self.usage.keep_writing())
-            chores = [proxy.watch(), self.reloader.watch(), self._heartbeat()]
+            chores = [proxy.watch(), self.reloader.watch(), self._heartbeat(), *([cluster.run()] if cluster else [])]
             tasks = [group.create_task(chore) for chore in chores]
             doorman = listener.Doorman(runner.server, lambda: proxy.settings.server.max_connections)
             servers = [await loop.create_server(doorman, sock=sock, backlog=listener.BACKLOG) for sock in sockets]
@@ -90,6 +95,8 @@ class Server:
             await proxy.drain()
             await runner.cleanup()
             self.usage.stop()
+            if cluster:
+                await cluster.flush()
             for task in tasks:
                 task.cancel()
 
@@ -100,7 +107,23 @@ class Server:
         self.usage.add(record, self.proxy.settings.prices.get(record.model))
 
     def _health(self) -> dict[str, Any]:
-        return {"problems": [problem for problem in (self.reloader.problem, self.usage.problem) if problem]}
+        cluster = self.cluster
+        problems = (self.reloader.problem, self.usage.problem, cluster and cluster.problem)
+        return {"problems": list(filter(None, problems))} | ({"cluster": cluster.status()} if cluster else {})
+
+    def _join_cluster(self) -> "Cluster":
+        try:
+            from sidecar.service.cluster import Cluster  # here, so that one machine needs none of it
+
+            cluster = Cluster(self.proxy, self._folder)
+        except ModuleNotFoundError as error:
+            log.error("cluster.url needs an extra: pip install 'ollama-sidecar[valkey]'", missing=error.name)
+            raise SystemExit(2) from None
+        except ValueError:  # its message quotes the URL, where somebody may have put a password
+            log.error("cluster.url is not valid; write it as valkey://HOST:PORT")
+            raise SystemExit(2) from None
+        self.metrics.add_gauge("cluster_up", "1 while limits are shared through Valkey", lambda: not cluster.problem)
+        return cluster
 
     def _admin_token(self) -> str:
         variable = self.proxy.settings.admin.token_env
