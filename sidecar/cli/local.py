@@ -8,7 +8,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sidecar.cli import Failure
+from sidecar.cli import Failure, install_paths
 from sidecar.service import paths, state
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-SYSTEM_CONFIG = Path("/etc/ollama-sidecar/config.yaml")
 TIMEOUT = 5.0
 
 
@@ -62,7 +61,7 @@ def connect(config: Path | None, limit: int | None) -> tuple[Service, Json]:
     """The first sidecar that answers, and its status. An address outlives its service, so each is tried."""
     settings = _load(config) if config else None
     problems: list[str] = []
-    for folder in folders():
+    for folder in folders()[-1:] if config == install_paths.CONFIG else folders():
         try:
             for service in _candidates(folder, settings):
                 try:
@@ -89,8 +88,8 @@ def _candidates(folder: Path, settings: "Settings | None") -> Iterator[Service]:
     elif (address := _read(folder / state.ADDRESS)) and (token := _read(folder / state.TOKEN)):
         yield Service(address, token)
         # Only now: the file is slow to load, and `status` must work while it is broken.
-        if folder == state.SYSTEM_FOLDER and SYSTEM_CONFIG.exists():
-            variable = _load(SYSTEM_CONFIG).admin.token_env
+        if folder == state.SYSTEM_FOLDER and install_paths.CONFIG.exists():
+            variable = _load(install_paths.CONFIG).admin.token_env
             yield from [Service(address, _from_environment(variable))] if variable else []
 
 

@@ -40,7 +40,7 @@ def run(arguments: Namespace) -> None:
             rows = file.rows(since).fetchall()
     except sqlite3.Error as error:
         raise Failure(f"{path} cannot be read: {error}") from None
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(encoding="utf-8", line_buffering=False, write_through=False)  # type: ignore[union-attr]
     if arguments.json:
         _as_json(rows)
     elif arguments.csv:
@@ -88,7 +88,7 @@ def _as_csv(rows: Rows) -> None:
 
 
 def _as_table(rows: Rows) -> None:
-    """With one format for all lines, because laying out each cell takes a minute for a year."""
+    """With one format for all lines, because laying out each cell is far too slow for a year."""
     totals = tuple(sum(map(itemgetter(column), rows)) for column in range(_NAMES, len(_HEADS)))
     days, callers, models = (
         _padded({_HEADS[column], "total", "", *map(itemgetter(column), rows)}) for column in range(_NAMES)

@@ -92,6 +92,7 @@ def _request(request: Json, place: str, starts: str, why: str, style: str) -> li
 
 
 def _callers(status: Json, most: int, width: int) -> list[Text]:
+    most += status["callerCount"] == most + 1  # it takes no more room than "and 1 more"
     rows = [
         [
             plain(caller["caller"]),

@@ -121,7 +121,8 @@ def _one_caller(records: Sequence[Record]) -> Iterator[str]:
         return
     caller, count = callers.most_common(1)[0]
     # People read streams. A script that does not is one caller, and rightly so.
-    readers = sum(r.report.streamed and r.wait - r.own_limit_wait > NOTICEABLE_WAIT for r in records)
+    streams = [record for record in records if record.caller == caller and record.report.streamed]
+    readers = sum(record.wait - record.own_limit_wait > NOTICEABLE_WAIT for record in streams)
     if count >= 0.9 * len(records) and readers >= FEW:
         yield (
             f"{count} of the last {len(records)} requests came from {caller}. If that is several people, they "

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Collection, Iterable
 from math import inf
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from sidecar.core.ticket import State, Ticket
 from sidecar.proxy.gate import Gate
@@ -15,10 +15,8 @@ WAITING = (State.HELD, State.QUEUED, State.RESTING)
 # ticket in it: a second for 10,000, and next to no time for a short queue.
 REUSE_SECONDS = 1e-4
 
-
-class Place(NamedTuple):
-    position: int
-    starts: float  # on the gate's clock
+# A position, and when it starts on the gate's clock. Unlike a class, a plain tuple is no work for the collector.
+Place = tuple[int, float]
 
 
 class Lineup:
@@ -33,10 +31,11 @@ class Lineup:
         places = await self._order()
         # Held by their own limits, or newer than the order.
         unplaced = [ticket for ticket in tickets if ticket not in places]
-        placed = sorted((ticket for ticket in tickets if ticket in places), key=lambda ticket: places[ticket].position)
+        placed = sorted((ticket for ticket in tickets if ticket in places), key=lambda ticket: places[ticket][0])
         async for ticket in in_slices(placed):
             if ticket.state in WAITING:
-                yield ticket, places[ticket].position, max(0.0, places[ticket].starts - self._clock())
+                position, starts = places[ticket]
+                yield ticket, position, max(0.0, starts - self._clock())
         waiting = (ticket for ticket in unplaced if ticket.state in WAITING)
         async for position, ticket in in_slices(enumerate(waiting, len(places) + 1)):
             yield ticket, position, self._scheduler.forecast(ticket, self._clock())
@@ -83,7 +82,7 @@ class Lineup:
             if (weights := ticket.line.runner.weights) not in firsts:
                 firsts[weights] = scheduler.forecast(ticket, self._clock())
             paced = next(iter(firsts.values())) + len(places) * interval if interval else 0.0
-            places[ticket] = Place(len(places) + 1, now + max(firsts[weights] + ahead, paced))
+            places[ticket] = len(places) + 1, now + max(firsts[weights] + ahead, paced)
         return places
 
 

@@ -137,9 +137,11 @@ class Status:
             if now - ended < SHARE_SECONDS:
                 seconds[record.caller] = seconds.get(record.caller, 0.0) + record.gpu_seconds
         waiting: Counter[str] = Counter()
-        async for ticket, exchange in in_slices(self._exchanges().items()):
-            seconds[exchange.caller.name] = seconds.get(exchange.caller.name, 0.0) + ticket.gpu_seconds
-            waiting[exchange.caller.name] += ticket.state in WAITING
+        async for exchange in in_slices(list(self._proxy.exchanges)):
+            if ticket := exchange.ticket:
+                name = exchange.caller.name
+                seconds[name] = seconds.get(name, 0.0) + ticket.gpu_seconds
+                waiting[name] += ticket.state in WAITING
         total = sum(seconds.values()) or 1.0
         return [
             {"caller": name, "gpuSeconds": round(used, 3), "share": round(used / total, 3), "waiting": waiting[name]}

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sidecar.cli import local, main
+from sidecar.cli import install_paths, main
 from sidecar.service import state
 from tests.support.process import command, until, user
 from tests.support.upstream import answers
@@ -24,7 +24,7 @@ def machine(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("STATE_DIRECTORY", raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(state, "SYSTEM_FOLDER", tmp_path / "system/state")
-    monkeypatch.setattr(local, "SYSTEM_CONFIG", tmp_path / "system/config.yaml")
+    monkeypatch.setattr(install_paths, "CONFIG", tmp_path / "system/config.yaml")
 
     async def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["ollama-sidecar", *map(str, arguments)])
@@ -108,6 +108,7 @@ async def test_a_stale_address_does_not_hide_the_system_service(start, ollama, m
     own = await start()
     shutil.copytree(own.state, state.folder(), dirs_exist_ok=True)
     assert f"at {own.address}" in (await machine.run("status"))[1]
+    assert f"at {system.address}" in (await machine.run("status", "--config", system.config))[1]
 
 
 async def test_it_says_what_is_missing(machine, dead_address, monkeypatch):

@@ -60,6 +60,7 @@ async def test_top_outlives_a_restart(start):
         second = await start(folder=first.folder)
         await terminal.shows(f"at {second.address}")
         terminal.press("C-c")
+        assert " icanon " in await terminal.shows("exit 130", "icanon")
 
 
 async def test_top_needs_a_terminal(tmp_path):

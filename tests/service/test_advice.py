@@ -24,9 +24,9 @@ async def at_once(sidecar, count, body, headers=None):
 
 @pytest.mark.parametrize("when_empty", ["hold", "reject"])
 async def test_a_rate_that_is_too_low(start, when_empty):
-    rate = 8 if when_empty == "hold" else 0.1
+    rate = 5 if when_empty == "hold" else 0.1
     sidecar = await start(f"rateLimiting: {{global: {{rate: {rate}, burst: 1, whenEmpty: {when_empty}}}}}")
-    await at_once(sidecar, 9, chat(1))
+    await at_once(sidecar, 8, chat(1))
 
     (said,) = await advice(sidecar)
     better = float(re.fullmatch(rf"global held or refused .* Try rate: (\S+) \(now {rate}\)\.", said)[1])
@@ -50,9 +50,8 @@ async def test_the_rate_is_not_blamed_for_a_busy_gpu_or_a_token_budget(start):
 
 async def test_a_burst_that_is_never_used_and_silence_when_all_is_well(start):
     sidecar = await start("rateLimiting: {routes: [{path: /api/embed, rate: 5000, burst: 400}]}")
-    for name in ("alice", "bob", "carol", "dave"):
-        await at_once(sidecar, 10, chat(1, stream=True), user(name))
-    await at_once(sidecar, 400, chat(1))  # a script: one caller, and rightly so
+    await asyncio.gather(*(at_once(sidecar, 6, chat(20, stream=True), user(name)) for name in ("alice", "bob")))
+    await at_once(sidecar, 150, chat(1))  # a script: one caller, and rightly so
     assert await advice(sidecar) == []
 
     for _ in range(100):

@@ -15,7 +15,7 @@ class Terminal:
         self._program = program("tmux")
         self._folder = TemporaryDirectory()  # pytest's own paths can be too long for a socket
         self._env = os.environ | {"LC_ALL": "C.UTF-8"} | env
-        line = f'{shlex.join((*COMMAND, *arguments))}; echo "exit $?"; stty -a; sleep 60'
+        line = f'trap : INT; {shlex.join((*COMMAND, *arguments))}; echo "exit $?"; stty -a; sleep 60'
         self._tmux("new-session", "-d", "-x", str(columns), "-y", str(rows), "-c", ROOT, "sh", "-c", line)
 
     def __enter__(self):
