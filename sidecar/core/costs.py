@@ -8,6 +8,8 @@ from sidecar.core.ticket import Report, Ticket, Work
 
 # Even an empty prompt costs something, in the template and in the request's handling.
 BASE_BYTES = 100
+# In tokens it is less: the JSON around a message is about as long as the template that replaces it.
+TEMPLATE_BYTES = 20
 
 
 class Ratio:
@@ -53,8 +55,8 @@ class Habit:
 
     def __init__(self) -> None:
         self.per_byte = Ratio(1 / 4000, 0.8)  # lower for those whose prompts are mostly cached
-        self.output = Ratio(256, 0.95)  # tokens in an answer that has no cap
-        self.cap_used = Ratio(1, 0.95)
+        self.output = Ratio(256, 0.99)  # tokens in an answer that has no cap
+        self.cap_used = Ratio(1, 0.98)
 
     def learn(self, work: Work, prompt_seconds: float | None, output_tokens: int) -> None:
         if prompt_seconds is not None:
@@ -74,6 +76,19 @@ class Speed:
         self.tokens_per_byte = Ratio(1 / 4.2, 0.95)
         self.reload = Ratio(0, 0.6)
         self.everyone = Habit()
+
+    def learn_generation(self, ticket: Ticket, total: float, measured: float | None, tokens: int, slots: int) -> float:
+        """Returns the part of the request's `total` seconds that went into generating."""
+        if not tokens:
+            return 0.0
+        if measured is not None:
+            self.per_token.add(min(measured, total) / slots, tokens)
+            self.per_token_is_measured = True
+            return min(measured, total)
+        if not ticket.loads:  # the total caps the time that a token takes, and the cap creeps up if the GPU slows
+            most = tokens * self.per_token.value * 1.02 if self.per_token.known else inf
+            self.per_token.add(min(total / slots, most), tokens)
+        return min(total, tokens * self.per_token.value * slots) if self.per_token.known else 0.0
 
 
 class Estimate(NamedTuple):
@@ -112,7 +127,7 @@ class Costs:
         return load.uncapped * output.value + capped
 
     def prompt_tokens(self, work: Work, weights: str) -> int:
-        return round((work.prompt_bytes + BASE_BYTES) * self.speed(weights).tokens_per_byte.value)
+        return round((work.prompt_bytes + TEMPLATE_BYTES) * self.speed(weights).tokens_per_byte.value)
 
     def own_seconds(self, ticket: Ticket, report: Report, now: float) -> float:
         """What a request's own work took, as far as that can be told without its total duration."""
@@ -124,39 +139,27 @@ class Costs:
             generating = report.output_tokens * speed.per_token.value
         return (report.load_seconds or 0.0) + reading + generating
 
-    def learn(self, ticket: Ticket, report: Report, now: float) -> None:
+    def learn(self, ticket: Ticket, report: Report, now: float, slots: int) -> None:
+        """Costs are kept in seconds of a fully used model: a request's duration over the number of slots."""
         assert ticket.started is not None
         weights, tokens = ticket.line.runner.weights, report.output_tokens
         speed = self._speeds.get(weights) or self._speeds.remember(weights, Speed())
         if report.prompt_tokens and not report.estimated:
-            speed.tokens_per_byte.add(report.prompt_tokens, ticket.work.prompt_bytes + BASE_BYTES)
-        if ticket.tainted and report.prompt_seconds is None:
-            return
-
-        # Requests that ran side by side shared the GPU.
-        share = ticket.gpu_seconds / (now - ticket.started) if now > ticket.started else 1.0
-        generating = output_seconds(ticket, report, now)
-        if tokens and generating is not None:
-            speed.per_token.add(min(generating * share, ticket.gpu_seconds), tokens)
-            speed.per_token_is_measured = True
-        elif tokens and not ticket.loads:
-            # Only the total is known. It caps the time a token takes, which creeps up if the GPU slows.
-            bound = min(ticket.gpu_seconds / tokens, speed.per_token.value * 1.2)
-            speed.per_token.add(bound if speed.per_token.known else ticket.gpu_seconds / tokens, tokens)
-        known = speed.per_token.value * tokens if speed.per_token.known else 0.0
-        before = max(0.0, ticket.gpu_seconds - (known if generating is None else generating * share))
-
-        prompt: float | None = before
-        if ticket.loads:
-            if report.load_seconds is None:
-                usual = self.estimate(ticket).prompt if speed.everyone.per_byte.known else 0.0
-                ticket.load_seconds, prompt = max(0.0, before - usual), None
-            else:
-                ticket.load_seconds = min(report.load_seconds, before)
-                prompt = before - ticket.load_seconds
-            speed.reload.add(ticket.load_seconds)
-        ticket.line.habit.learn(ticket.work, prompt, tokens)
-        speed.everyone.learn(ticket.work, prompt, tokens)
+            speed.tokens_per_byte.add(report.prompt_tokens, ticket.work.prompt_bytes + TEMPLATE_BYTES)
+        prompt = None
+        if ticket.loads or (ticket.crowd >= slots and not (ticket.tainted and report.prompt_seconds is None)):
+            seconds = ticket.gpu_seconds if ticket.tainted else now - ticket.started
+            prompt = seconds - speed.learn_generation(
+                ticket, seconds, output_seconds(ticket, report, now), tokens, slots
+            )
+            if ticket.loads:
+                usual = self.estimate(ticket).prompt * slots if speed.everyone.per_byte.known else 0.0
+                load = prompt - usual if report.load_seconds is None else report.load_seconds
+                ticket.load_seconds = max(0.0, min(prompt, load))
+                speed.reload.add(ticket.load_seconds)
+                prompt = None if report.load_seconds is None else prompt - ticket.load_seconds
+        for habit in (ticket.line.habit, speed.everyone):
+            habit.learn(ticket.work, prompt and prompt / slots, tokens)
 
 
 def output_seconds(ticket: Ticket, report: Report, now: float) -> float | None:

@@ -35,8 +35,10 @@ class Dispatcher:
             ticket.conversation.rhythm.arrive(now)
         reload = self.gpu.costs.speed(ticket.runner.weights).reload.value
         awaited = ticket.line.rhythm.patience(reload)
-        ticket.light = self.queue.is_light(ticket.line.flow, max(self.turns.saving(ticket), awaited), now)
-        self.queue.join(ticket, now)
+        left = ticket.line.flow.left
+        resumes = left is not None and now - left < max(self.turns.saving(ticket), awaited)
+        ticket.light = not resumes and self.queue.is_light(ticket.line.flow, now)
+        self.queue.join(ticket, resumes, now)
         self.queue.add(ticket)
 
     def exit(self, ticket: Ticket, now: float) -> None:
@@ -54,7 +56,8 @@ class Dispatcher:
             choice = self.turns.instead_of(head, heads, now) or head
             if isinstance(choice, Pause):
                 until = min(until, choice.until)
-            elif self.gpu.has_room(choice):
+            # A ticket that is here by ageing, or was recalled before, would only be recalled.
+            elif self.gpu.has_room(choice, not choice.was_recalled and not self.queue.is_overdue(choice.lane)):
                 return Start(choice, choice is head)
             else:
                 give_way, look_again = make_way(self.gpu, choice, now)

@@ -21,13 +21,14 @@ IDLE_LINES = 8
 class Flow:
     """One caller at one priority."""
 
-    __slots__ = ("last_cost", "left", "lines", "present", "priority", "used", "weight")
+    __slots__ = ("came", "last_cost", "left", "lines", "present", "priority", "used", "visit_seconds", "weight")
 
     def __init__(self, priority: Priority) -> None:
         self.priority = priority
         self.weight = 1.0
         self.used = 0.0
         self.present = 0  # requests queued or running
+        self.came = self.visit_seconds = 0.0  # since it last had nothing here
         self.left: float | None = None
         self.last_cost = 0.0
         self.lines: dict[Runner, Line] = {}
@@ -67,28 +68,33 @@ class FairQueue:
         flow = self._present.get(key) or self._absent.get(key) or Flow(ticket.priority)
         return flow.lines.get(runner) or Line(flow, runner)
 
-    def count_of(self, flow: Flow) -> float:
+    def count_of(self, flow: Flow, resumes: bool = False) -> float:
         """The count with which the flow competes."""
         floor = self._floor[flow.priority]
-        is_waiting = any(line.tickets for line in flow.lines.values())
+        is_waiting = resumes or any(line.tickets for line in flow.lines.values())
         return max(flow.used, floor - self.slack if is_waiting else floor)
 
-    def is_light(self, flow: Flow, saving: float, now: float) -> bool:
-        """Light: away for longer than it last ran or than a turn would wait, and not far over its share."""
+    def is_light(self, flow: Flow, now: float) -> bool:
+        """Light: away for longer than it last ran, and not far over its share."""
         return (
             not flow.present
-            and (flow.left is None or now - flow.left >= max(flow.last_cost, saving))
+            and (flow.left is None or now - flow.left >= flow.last_cost)
             and flow.used - self._floor[flow.priority] <= self.slack
         )
 
-    def join(self, ticket: Ticket, now: float) -> None:
-        """Count a ticket as present, from now until `leave`, however often it is added and removed."""
+    def join(self, ticket: Ticket, resumes: bool, now: float) -> None:
+        """Count a ticket as present, from now until `leave`, however often it is added and removed.
+
+        `resumes`: its caller was away only for the moment between two requests, which is not idleness.
+        """
         line, key = ticket.line, (ticket.caller, ticket.priority)
         flow = self._present[key] = line.flow
         self._absent.pop(key, None)
         if line.runner not in flow.lines and len(flow.lines) >= IDLE_LINES and not flow.present:
             flow.lines.clear()
-        flow.used, flow.weight = self.count_of(flow), ticket.weight
+        flow.used, flow.weight = self.count_of(flow, resumes), ticket.weight
+        if not flow.present:
+            flow.came, flow.visit_seconds = now, 0.0
         flow.lines[line.runner] = line
         flow.present += 1
         ticket.place = line.joined
@@ -102,6 +108,7 @@ class FairQueue:
         line.served += 1
         line.refills &= line.served <= 2
         flow.present -= 1
+        flow.visit_seconds += ticket.gpu_seconds
         flow.left, flow.last_cost = now, ticket.gpu_seconds
         if not flow.present:
             key = (ticket.caller, ticket.priority)
@@ -127,7 +134,7 @@ class FairQueue:
         flow.used = max(flow.used, self._floor[flow.priority] - self.slack)
         if in_order and not (ticket.light and self._lanes[lane + 1]):
             self._floor[flow.priority] = max(self._floor[flow.priority], flow.used)
-        self._passed_over[lane] = 0.0
+        ticket.aged, self._passed_over[lane] = self.is_overdue(lane), 0.0
         self.remove(ticket)
         self.charge(flow, ticket.expected)
 
@@ -143,9 +150,12 @@ class FairQueue:
             for lane in LANES[served + 1 :]:
                 self._passed_over[lane] = self._passed_over[lane] + seconds if self._lanes[lane] else 0.0
 
+    def is_overdue(self, lane: int) -> bool:
+        return self._passed_over[lane] >= AGEING
+
     def precedence(self, lane: int) -> float:
         """Lower goes first. Of the overdue lanes, that is the one passed over for longest."""
-        return lane if self._passed_over[lane] < AGEING else -self._passed_over[lane]
+        return -self._passed_over[lane] if self.is_overdue(lane) else lane
 
     def heads(self) -> dict[Runner, Ticket]:
         """The next ticket for each runner, the most deserving first."""

@@ -5,63 +5,75 @@ from itertools import islice
 from math import exp, floor
 
 from sidecar.core.dispatcher import Dispatcher
-from sidecar.core.fairness import Line
+from sidecar.core.fairness import AGEING, Line
 from sidecar.core.ticket import Runner, Ticket
 
 # With more lines than this, a sample stands for all, so that a forecast costs the same at any depth.
 SAMPLE = 16
 # Callers that come and go are expected to keep the share of the GPU that they had over about this long.
-MEMORY = 600.0
-MOST_VISITOR_SHARE = 0.75
+MEMORY = 900.0
+MOST_UNSEEN_SHARE = 0.75
 
 
 class Forecaster:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._queue, self._gpu, self._turns = dispatcher.queue, dispatcher.gpu, dispatcher.turns
-        self._visitor_seconds = self._all_seconds = 0.0
+        # Fading sums over the time in which somebody waited: all of it, newcomers' visits, and their squares.
+        self._contended = self._unseen = self._squares = 0.0
 
-    def learn(self, ticket: Ticket) -> None:
-        """Note who overtakes: a request that was its caller's only one, and ran while others waited."""
-        if self._queue.lines:
-            fade = exp(-ticket.gpu_seconds / MEMORY)
-            self._all_seconds = self._all_seconds * fade + ticket.gpu_seconds
-            self._visitor_seconds *= fade
-            if ticket.light or ticket.line.flow.present == 1:
-                self._visitor_seconds += ticket.gpu_seconds
+    def learn(self, ticket: Ticket, oldest: Ticket | None) -> None:
+        """Note the GPU time of callers whom the oldest waiting request could not see when it arrived."""
+        if oldest and oldest.admitted is not None:
+            seconds, fade = ticket.gpu_seconds, exp(-ticket.gpu_seconds / MEMORY)
+            flow = ticket.line.flow
+            unseen = seconds if flow.came > oldest.admitted else 0.0
+            self._contended = self._contended * fade + seconds
+            self._unseen = self._unseen * fade + unseen
+            self._squares = self._squares * fade + unseen * (2 * flow.visit_seconds + unseen)
 
     def wait(self, ticket: Ticket, now: float) -> tuple[float, float]:
         """The seconds until it starts, and the number of requests that start before it."""
-        line, gpu = ticket.line, self._gpu
-        own = len(line.tickets)
+        line, gpu, lines = ticket.line, self._gpu, self._queue.lines
+        position = len(line.tickets)
+        if not gpu.running and (not lines or (len(lines) == position == 1 and ticket in line.tickets)):
+            return 0.0, 0.0
+        seconds = self._backlog(line)
         if ticket in line.tickets:
-            position = min(own - 1, max(0, ticket.place - line.tickets.first().place))
-            if len(self._queue.lines) == 1 and not position and not gpu.running:
-                return 0.0, 0.0
-            seconds = (self._backlog(line) - gpu.costs.estimate(ticket).total) * position / max(1, own - 1)
-        else:
-            position, seconds = own, self._backlog(line)
-        own_seconds, requests = seconds, float(position)
+            others = max(1, position - 1)
+            position = min(position - 1, max(0, ticket.place - line.tickets.first().place))
+            seconds = (seconds - gpu.costs.estimate(ticket).total) * position / others
         count = self._queue.count_of(line.flow) + seconds / ticket.weight
 
-        sample = list(islice(self._queue.lines, SAMPLE))
-        scale = len(self._queue.lines) / max(1, len(sample))
-        reloads = set()
+        sample = list(islice(lines, SAMPLE))
+        scale = len(lines) / max(1, len(sample))
+        requests, superiors, reloads = float(position), 0.0, set()
         for other in sample:
-            if other is not line and self._competes(line.runner, other.runner):
-                theirs, how_many = self._before(ticket, count, other)
+            if other is line or not self._competes(line.runner, other.runner):
+                continue
+            theirs, how_many = self._before(ticket, count, other)
+            if other.flow.priority < ticket.priority:
+                superiors += theirs * scale
+            else:
                 seconds += theirs * scale
-                requests += how_many * scale
-                if theirs and other.runner != line.runner:
-                    reloads.add(other.runner)
+            requests += how_many * scale
+            if theirs and other.runner != line.runner:
+                reloads.add(other.runner)
 
-        free = gpu.free_slots(line.runner)
-        if requests < free and not reloads and not gpu.in_the_way(line.runner):
+        if requests < gpu.free_slots(line.runner) and not reloads and not gpu.in_the_way(line.runner):
             return 0.0, requests
+        seconds += min(superiors, (position + 1) * AGEING)
         seconds += self._reloading(line.runner, reloads, seconds) + self._running(ticket, requests, now)
-        if not ticket.light and self._all_seconds:
-            visitors = min(MOST_VISITOR_SHARE, self._visitor_seconds / self._all_seconds)
-            seconds += own_seconds * visitors / (1 - visitors)
-        return seconds, requests
+        seconds = max(0.0, seconds)
+        return seconds if ticket.light else seconds + self._for_newcomers(seconds), requests
+
+    def _for_newcomers(self, seconds: float) -> float:
+        """What callers that have yet to come will add to a wait."""
+        if self._unseen < 1e-6 or not seconds:
+            return 0.0
+        share = min(MOST_UNSEEN_SHARE, self._unseen / self._contended)
+        mean, lump = seconds * share / (1 - share), self._squares / self._unseen
+        # They come in lumps, and most short waits meet none, so the likely addition is below the mean.
+        return mean * mean / (mean + lump)
 
     def lineup(self, tickets: Iterable[Ticket]) -> list[tuple[Ticket, float]]:
         """Queued tickets, given as they arrived, in the order expected, each with the GPU seconds before it."""
@@ -119,18 +131,16 @@ class Forecaster:
 
     def _running(self, ticket: Ticket, requests: float, now: float) -> float:
         gpu, runner = self._gpu, ticket.line.runner
-        gpu.account(now)
         blocking = gpu.in_the_way(runner)
-        inside = blocking or gpu.running.get(runner, [])
+        inside = [
+            other for other in blocking or gpu.running.get(runner, []) if not other.spare or other.lane <= ticket.lane
+        ]
         # A request that has outlived its estimate is given a little longer.
-        left = sorted(
-            max(other.expected - other.gpu_seconds, other.gpu_seconds / 5)
-            for other in inside
-            if not (other.spare and other.lane > ticket.lane)
-        )
+        left = [max(other.expected - (done := gpu.progress(other, now)), done / 4) for other in inside]
         slots = gpu.slot_count(runner)
         if not left or blocking or slots == 1:
             turns = [self._turn(other) for other in inside if not ticket.light and other.line is not ticket.line]
             return sum(left) + max(turns, default=0.0) / 2
-        # It needs only one of the slots: the others will still be half-way through a request.
-        return left[0] * len(left) if requests < 1 else max(left[0] * len(left), sum(left)) - left[0]
+        # It needs only one slot. By then the others are each about half-way through a request.
+        typical = sum(other.expected for other in inside) / len(inside)
+        return min(left) * slots if requests < 1 else sum(left) - typical * (slots - 1) / 2

@@ -28,7 +28,11 @@ class Gpu:
         """The requests for other runners that must end before this one can be loaded."""
         return [t for other, ts in self.running.items() if self.residency.clash(runner, other) for t in ts]
 
-    def has_room(self, ticket: Ticket) -> bool:
+    def progress(self, ticket: Ticket, now: float) -> float:
+        """How far a running request has come, in the same seconds as its `expected`."""
+        return 0.0 if ticket.spare else (now - (ticket.started or 0.0)) / self.slot_count(ticket.line.runner)
+
+    def has_room(self, ticket: Ticket, may_be_spare: bool) -> bool:
         runner, loading = ticket.line.runner, self.residency.loading
         if loading and loading.line.runner != runner and runner.weights in self.residency.installed:
             return False
@@ -39,7 +43,7 @@ class Gpu:
         if self.free_slots(runner) > 0:
             return True
         inside, slots = self.running[runner], self.slots.get(runner.weights)
-        if self.fixed_slots or not slots or ticket.was_recalled or any(t.lane > ticket.lane for t in inside):
+        if not may_be_spare or self.fixed_slots or not slots or any(other.lane > ticket.lane for other in inside):
             return False
         return slots.takes_spare(len(inside), sum(t.expected for t in inside), ticket.light)
 
@@ -95,7 +99,7 @@ class Gpu:
     def _learn(self, ticket: Ticket, report: Report, now: float, contended: bool) -> None:
         if ticket.tainted:
             ticket.gpu_seconds = min(ticket.gpu_seconds, self.costs.own_seconds(ticket, report, now))
-        self.costs.learn(ticket, report, now)
+        self.costs.learn(ticket, report, now, self.slot_count(ticket.line.runner))
         if ticket.conversation:
             ticket.conversation.learn(ticket, report, now)
         weights = ticket.line.runner.weights

@@ -29,8 +29,7 @@ def make_way(gpu: Gpu, waiting: Ticket, now: float) -> Verdict:
     is_chat = waiting.priority is Priority.INTERACTIVE or (waiting.priority is Priority.NORMAL and waiting.light)
     if not is_chat or (not others and gpu.free_slots(runner) != 0):
         return Verdict([])
-    gpu.account(now)
-    delays = {ticket: _delay(gpu, ticket) for ticket in blockers}
+    delays = {ticket: _delay(gpu, ticket, now) for ticket in blockers if waiting.light or not ticket.aged}
     ready = [ticket for ticket, delay in delays.items() if delay <= 0]
     # For a slot one will do, and the youngest has the least to lose. Another model has to go as a whole.
     needed = len(others) or 1
@@ -39,7 +38,7 @@ def make_way(gpu: Gpu, waiting: Ticket, now: float) -> Verdict:
     return Verdict(give_way, now + max(soonest, 0.01))
 
 
-def _delay(gpu: Gpu, ticket: Ticket) -> float:
+def _delay(gpu: Gpu, ticket: Ticket, now: float) -> float:
     """How long until interrupting the ticket would help."""
     if (
         ticket.priority is not Priority.BACKGROUND
@@ -48,11 +47,11 @@ def _delay(gpu: Gpu, ticket: Ticket) -> float:
         or ticket.work.max_tokens == 0
     ):
         return inf
-    speed = gpu.costs.speed(ticket.line.runner.weights)
-    if ticket.loads and ticket.gpu_seconds < speed.reload.value:  # hanging up would abort the load
-        return speed.reload.value - ticket.gpu_seconds
+    loaded_at = ticket.sent + gpu.costs.speed(ticket.line.runner.weights).reload.value
+    if ticket.loads and now < loaded_at:  # hanging up would abort the load
+        return loaded_at - now
     # Reading the prompt cannot be stopped, so only the generation that is left can be gained.
-    left = ticket.expected - ticket.gpu_seconds
+    left = ticket.expected - gpu.progress(ticket, now)
     near = max(LEAST_GAIN, NEARLY_DONE * ticket.expected)
     if min(left, gpu.costs.estimate(ticket).output) > near:
         return 0.0

@@ -60,7 +60,7 @@ class Scheduler:
 
     def submit(self, ticket: Ticket, now: float) -> None:
         ticket.serial, ticket.arrived, ticket.depth = next(self._serials), now, self.room.depth
-        self._price(ticket)
+        self.price(ticket)
         ticket.denial = self.quotas.denial(ticket) or self.limiter.denial(ticket, now)
         if ticket.denial:
             ticket.state = State.DONE
@@ -75,7 +75,7 @@ class Scheduler:
         if ticket.state is State.HELD:
             self._settle(ticket, None, now)
             ticket.charges = charges
-            self._price(ticket)
+            self.price(ticket)
             self._admit(ticket, now)
 
     def answered(self, ticket: Ticket, now: float, healthy: bool = True) -> None:
@@ -109,7 +109,7 @@ class Scheduler:
             self._resting.discard(ticket)
         else:
             self._stop(ticket, now, report)
-            self.forecaster.learn(ticket)
+            self.forecaster.learn(ticket, self._oldest_waiting())
         self.dispatcher.exit(ticket, now)
 
     def observe(self, loaded: Set[str] | None) -> None:
@@ -127,7 +127,7 @@ class Scheduler:
             return held
         if ticket.admitted is None:
             ticket.line = self.dispatcher.queue.line_for(ticket, ticket.runner)
-            ticket.light = self.dispatcher.queue.is_light(ticket.line.flow, 0.0, now)
+            ticket.light = self.dispatcher.queue.is_light(ticket.line.flow, now)
             ticket.serial = ticket.serial or next(self._serials)
         queued, ahead = self.forecaster.wait(ticket, now)
         paced = max(0.0, self._pace.next_start - now) + ahead * self._pace.interval
@@ -151,7 +151,7 @@ class Scheduler:
         changed, self._changed = self._changed, []
         return changed
 
-    def _price(self, ticket: Ticket) -> None:
+    def price(self, ticket: Ticket) -> None:
         """Guess the LLM tokens that budgets and quotas are charged until the real count is known."""
         for charge in ticket.charges:
             if charge.limit.unit == "tokens":
@@ -182,7 +182,7 @@ class Scheduler:
     def _dispatch(self, now: float) -> float:
         """Start whatever can start, and say when more might."""
         while self.dispatcher.queue.lines:
-            is_probe = self.breaker.holds(self.room.callers)
+            is_probe = self._is_in_outage()
             if is_probe and (self.breaker.probing or now < self.breaker.next_probe):
                 return inf if self.breaker.probing else self.breaker.next_probe
             match self.dispatcher.choose(now):
@@ -233,13 +233,20 @@ class Scheduler:
         self.release(ticket, now)
         self._changed.append(ticket)
 
+    def _is_in_outage(self) -> bool:
+        """If nothing is to be held, each request may as well find the closed port for itself."""
+        return self.breaker.holds(self.room.callers) and not (self.breaker.away and not self.policy.outage_wait)
+
+    def _oldest_waiting(self) -> Ticket | None:
+        return next((t for t in self.tickets if t.state is not State.RUNNING), None) if self.room.depth else None
+
     def _expire(self, now: float) -> float:
         """Deny those who have waited too long, and say when the next one will have."""
         max_wait, opened = self.policy.max_wait, self.breaker.opened
-        in_outage = not self.breaker.probing and self.breaker.holds(self.room.callers)
+        in_outage = not self.breaker.probing and self._is_in_outage()
         if max_wait is None and not in_outage:
             return inf
-        while oldest := next((t for t in self.tickets if t.state is not State.RUNNING), None):
+        while oldest := self._oldest_waiting():
             due, reason = inf, Reason.MAX_WAIT
             if max_wait is not None:
                 due = oldest.arrived + max_wait

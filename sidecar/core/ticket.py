@@ -99,6 +99,7 @@ class Ticket:
     expected: float = 0.0  # GPU seconds charged in advance
     crowd: int = 0  # requests inside the upstream for its model when it was sent, itself included
     spare: bool = False  # sent ahead, to wait inside the upstream
+    aged: bool = False  # it goes because it was passed over for so long
     loads: bool = False  # its model had to be loaded
     evicts: bool = False  # and pushed another out
     warm: bool = False  # its prompt was the last one that the model saw

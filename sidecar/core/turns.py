@@ -117,14 +117,17 @@ class Turns:
         if not sequel and until <= now:
             return None
 
-        began = self._began.get(runner, max(last.sent, rival.admitted or 0.0))
-        time_left = began + self.max_turn - self._gpu.costs.estimate(sequel or last).total - now
+        # A turn begins once the holder is warm. Its cold start was in the fair order, and may outlast any turn.
+        began = self._began.get(runner, now)
+        cold = self._gpu.costs.estimate(sequel or last)
+        time_left = began + self.max_turn - cold.output - max(0.0, cold.prompt - saving) - now
         own, other = (sequel or last).line.flow, rival.line.flow
         comparable = own is not other and own.priority == other.priority
-        lead = (own.used - other.used) * own.weight if comparable else now - began
+        lead = (own.used - other.used) * own.weight - saving if comparable else now - began
         if time_left <= 0 or lead >= self.length(saving):
             return None
-        self._began.remember(runner, began)
+        if holder.ended < inf:
+            self._began.remember(runner, began)
         if sequel:
             return sequel
         if holder.ended == inf:
@@ -150,7 +153,9 @@ class Turns:
             holders.remove(replaced)
             self._charge_pause(replaced, now)
         holders.append(Holder(ticket))
-        if in_order and not (ticket.warm and self._queue.lines):
+        if not in_order:
+            self._began.setdefault(runner, now)
+        elif not (ticket.warm and self._queue.lines):
             self._began.pop(runner, None)
 
     def stop(self, ticket: Ticket, whole: bool, now: float) -> None:

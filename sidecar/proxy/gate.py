@@ -24,6 +24,7 @@ class Gate:
         self.scheduler = Scheduler(policy)
         self.clock = clock
         self.on_load: Callable[[], None] = lambda: None  # called when the loaded models need looking at
+        self.on_step: Callable[[], None] = lambda: None  # called after every change to the scheduler's state
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[Ticket, asyncio.Future[None]] = {}
         self._sent: dict[Ticket, Interrupts] = {}
@@ -89,6 +90,7 @@ class Gate:
                 log.warning("circuit breaker open: holding requests", cause=scheduler.breaker.cause)
             else:
                 log.info("circuit breaker closed: the upstream answers again")
+        self.on_step()
 
     def _on_timer(self) -> None:
         self._timer, self._timer_at = None, inf

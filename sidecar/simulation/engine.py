@@ -101,7 +101,9 @@ class Engine:
             runner.idle.set()
 
     def _read(self, runner: _Runner, prompt: str) -> float:
-        shared = [len(commonprefix([prompt, cached])) for cached in runner.prompts]
+        shared = [
+            len(cached if prompt.startswith(cached) else commonprefix([prompt, cached])) for cached in runner.prompts
+        ]
         reused = max(shared, default=0)
         if shared and 2 * reused > len(runner.prompts[shared.index(reused)]):
             del runner.prompts[shared.index(reused)]

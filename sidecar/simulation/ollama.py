@@ -24,7 +24,7 @@ class SimulatedOllama:
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=0, handler_args={"handler_cancellation": True})
-        app.router.add_route("*", "/{path:.*}", self.handle)
+        app.router.add_route("*", "/{path:(?s:.*)}", self.handle)
         return app
 
     async def handle(self, request: web.Request) -> web.StreamResponse:

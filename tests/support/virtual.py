@@ -1,6 +1,7 @@
 """The real gate and core in front of the simulated GPU, on a clock that jumps to the next event."""
 
 import asyncio
+import functools
 import json
 import selectors
 from contextlib import aclosing
@@ -39,6 +40,16 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 def run(coroutine):
     with asyncio.Runner(loop_factory=_VirtualLoop) as runner:
         return runner.run(coroutine)
+
+
+def virtual(test):
+    """Runs an async test in virtual time."""
+
+    @functools.wraps(test)
+    def plain(*arguments, **options):
+        run(test(*arguments, **options))
+
+    return plain
 
 
 def now():
@@ -142,12 +153,12 @@ class World:
         if self.gate:
             self.gate.answered(result.ticket)
 
-    async def agent(self, caller, turns, context_tokens=4000, gap=0.1, tokens=20, topic=None, **options):
+    async def agent(self, caller, turns, context_tokens=4000, gap=0.1, tokens=20, topic=None, growth=20, **options):
         """Sends a growing conversation, each request `gap` seconds after the last one ended."""
         prompt = f"{topic or caller:<8}" * (context_tokens // 2)
         for turn in range(turns):
             await self.ask(caller, tokens, prompt, **options)
-            prompt += f"turn {turn:<3}" * 20
+            prompt += f"turn {turn:<3}" * growth
             await asyncio.sleep(gap)
 
     def flood(self, caller, count, *arguments, **options):

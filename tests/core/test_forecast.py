@@ -1,0 +1,63 @@
+import asyncio
+import random
+
+import pytest
+
+from sidecar.core.limits import Charge, Limit
+from sidecar.simulation.engine import Profile
+from tests.support.forecasts import median_error, naive_error, unlike_callers
+from tests.support.virtual import BACKGROUND, World, virtual
+
+
+@pytest.mark.parametrize(
+    ("api", "parallel", "seed"), [("native", 1, 1), ("stream", 1, 2), ("blind", 1, 3), ("native", 4, 4)]
+)
+@virtual
+async def test_unlike_callers_get_forecasts_within_a_fifth(api, parallel, seed):
+    world = World(Profile(parallel=parallel), api=api)
+    await unlike_callers(world, random.Random(seed), seconds=6000)
+    assert median_error(world.results) <= 0.2 < naive_error(world.results)
+
+
+@virtual
+async def test_an_idle_gpu_is_forecast_as_no_wait():
+    assert (await World().ask("a")).ticket.forecast == 0
+
+
+@virtual
+async def test_it_follows_the_order_and_not_the_depth():
+    world = World(Profile(load_seconds=0), slots=1)
+    await world.ask("batch", 70)
+    flood = world.flood("batch", 50, 70)
+    await asyncio.sleep(0.5)
+    chat, background = await asyncio.gather(world.ask("chat"), world.ask("night", priority=BACKGROUND))
+    assert chat.ticket.forecast == pytest.approx(1.5, abs=0.05)
+    assert background.ticket.forecast == pytest.approx(background.wait, rel=0.1)
+    assert (await flood)[-1].ticket.forecast == pytest.approx(98, abs=1)
+
+
+@virtual
+async def test_it_adapts_when_the_gpu_slows_tenfold():
+    world = World(Profile(load_seconds=0))
+    await world.flood("batch", 50)
+    world.engine.profile.output_rate /= 10
+    await world.flood("batch", 8)
+    assert median_error(await world.flood("batch", 20)) < 0.1
+
+
+@pytest.mark.parametrize("policy", [{"leak_rate": 0.2}, {}])
+@virtual
+async def test_it_includes_buckets_and_the_pace(policy):
+    world, limit = World(Profile(load_seconds=0), **policy), Limit("global", "requests", 100 if policy else 1, 0.1)
+    await world.ask("a")
+    results = await asyncio.gather(*(world.ask("a", charges=[Charge(limit, "a")]) for _ in range(10)))
+    assert median_error(results) < 0.02
+
+
+@virtual
+async def test_it_includes_reloads():
+    world = World(Profile(load_seconds=20))
+    for model in "aba":
+        await world.ask("warm-up", model=model)
+    _, _, last = await asyncio.gather(world.ask("x"), world.ask("y", model="b"), world.ask("z", priority=BACKGROUND))
+    assert last.ticket.forecast == pytest.approx(last.ticket.waited(0), rel=0.1)

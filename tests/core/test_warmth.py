@@ -1,0 +1,232 @@
+"""Turns, pauses, slots and interruptions, in virtual time, against the simulated GPU alone."""
+
+import asyncio
+import random
+from itertools import groupby
+
+import pytest
+
+from sidecar.core.interruption import MOST_INTERRUPTIONS
+from sidecar.simulation.engine import Profile
+from tests.support.virtual import BACKGROUND, INTERACTIVE, World, now, run, virtual
+
+every_api = pytest.mark.parametrize("api", ["native", "stream", "blind"])
+
+
+def speed_up(workload, api="native", warm_up=None, **profile):
+    """How many times sooner a workload ends through the sidecar, and the world that it ran in."""
+
+    async def timed(direct):
+        world = World(Profile(**profile), direct=direct, api=api)
+        if warm_up:
+            await warm_up(world)
+        began = now()
+        await workload(world)
+        return now() - began, world
+
+    (alone, _), (ours, world) = run(timed(True)), run(timed(False))
+    return alone / ours, world
+
+
+def agents(count, turns, each=lambda index: {}, caller="agent{}", **options):
+    return lambda world: asyncio.gather(
+        *(
+            world.agent(caller.format(index), turns, topic=f"t{index}", **options, **each(index))
+            for index in range(count)
+        )
+    )
+
+
+@every_api
+@pytest.mark.parametrize(
+    "workload",
+    [
+        agents(2, 20, context_tokens=8000),
+        agents(4, 20, context_tokens=8000),
+        agents(3, 20, context_tokens=8000, caller="everyone"),
+        agents(3, 20, lambda index: {"num_ctx": 4096 << index}, context_tokens=20),
+        agents(3, 20, lambda index: {"model": "abc"[index]}, context_tokens=20),
+    ],
+    ids=["two agents", "four agents", "one caller's agents", "num_ctx", "models"],
+)
+def test_keeping_the_gpu_warm_triples_its_work(workload, api):
+    assert speed_up(workload, api)[0] > 3
+
+
+def test_agents_keep_their_own_slots():
+    assert speed_up(agents(6, 40, context_tokens=8000), parallel=2)[0] > 3
+
+
+@pytest.mark.parametrize("api", ["native", "stream"])
+def test_where_switching_is_free_there_are_no_turns_and_no_pauses(api):
+    _, world = speed_up(agents(3, 20, context_tokens=8000), api, keeps_every_prompt=True)
+    order = [result.caller for result in sorted(world.results, key=lambda result: result.ended)]
+    assert world.scheduler.dispatcher.turns.paused_seconds == 0
+    assert max(len(list(same)) for _, same in groupby(order)) == 1
+
+
+def test_without_timings_it_takes_a_trial_to_learn_that_switching_is_free():
+    ratio, world = speed_up(agents(3, 20, context_tokens=8000), "blind", keeps_every_prompt=True)
+    assert world.scheduler.dispatcher.turns.paused_seconds < 1
+    assert ratio > 0.98
+
+
+@every_api
+def test_the_gpu_does_not_wait_for_agents_that_take_long_to_return(api):
+    ratio, world = speed_up(agents(3, 20, gap=8), api)
+    assert (ratio > 0.99, world.scheduler.dispatcher.turns.paused_seconds) == (True, 0)
+
+
+@pytest.mark.parametrize("callers", ["aaaaaa", "ababab", "abcdef"])
+@virtual
+async def test_alternating_models_are_grouped(callers):
+    world = World()
+    results = await asyncio.gather(*(world.ask(caller, model="ab"[n % 2]) for n, caller in enumerate(callers)))
+    assert world.engine.loads <= 4
+    assert max(result.wait for result in results) < 30
+
+
+@virtual
+async def test_a_reload_is_charged_to_the_caller_that_caused_it():
+    world = World()
+    await world.ask("usual")
+    odd, same = await world.ask("odd", num_ctx=32768), await world.ask("second", num_ctx=32768)
+    assert (odd.ticket.evicts, odd.ticket.gpu_seconds) == (True, pytest.approx(6, abs=0.01))
+    assert (same.ticket.evicts, same.ticket.gpu_seconds) == (False, pytest.approx(1, abs=0.01))
+
+
+@pytest.mark.parametrize("each", [lambda index: {}, lambda index: {"num_ctx": 4096 << index}])
+@virtual
+async def test_a_chat_does_not_wait_for_a_turn(each):
+    world = World()
+    busy = agents(3, 300, each, context_tokens=8000)(world)
+    await asyncio.sleep(60)
+    for _ in range(10):
+        chat = await world.ask("chat", 175)
+        overtakers = [
+            r for r in world.results if r.ticket.started and chat.arrived < r.ticket.started < chat.ticket.started
+        ]
+        assert overtakers == []
+        await asyncio.sleep(31.3)
+    await busy
+
+
+@pytest.mark.parametrize(("context_tokens", "max_turn", "longest"), [(16_000, 30, 30), (80_000, 30, 30), (500, 60, 12)])
+@virtual
+async def test_a_turn_is_in_proportion_to_its_saving_and_within_max_turn(context_tokens, max_turn, longest):
+    world = World(Profile(load_seconds=0), max_turn=max_turn)
+    await agents(2, 100, context_tokens=context_tokens, growth=0)(world)
+    in_order = sorted(world.results, key=lambda result: result.ended)
+    turns = [list(same) for _, same in groupby(in_order, key=lambda result: result.caller)][:-1]
+    assert longest / 3 < max(turn[-1].ticket.started - turn[0].ended for turn in turns) <= longest
+
+
+@virtual
+async def test_shares_stay_fair_through_turns():
+    world = World()
+    await asyncio.gather(
+        world.agent("light", 500, 8000, tokens=50, growth=0),
+        world.agent("heavy", 800, 8000, tokens=100, growth=0, weight=3),
+    )
+    assert world.gpu_seconds("heavy", 3000) / world.gpu_seconds("light", 3000) == pytest.approx(3, rel=0.15)
+
+
+def varied(count):
+    def workload(world):
+        sizes = random.Random(count)
+        return asyncio.gather(
+            *(
+                world.ask("x", sizes.randint(10, 400), f"{n:4}" * sizes.randint(10, 1000), capped=False)
+                for n in range(count)
+            )
+        )
+
+    return workload
+
+
+@every_api
+@pytest.mark.parametrize("parallel", [1, 4])
+@pytest.mark.parametrize(
+    "workload",
+    [
+        lambda world: world.flood("x", 200, 200),
+        lambda world: world.flood("x", 200, 10),
+        varied(200),
+        agents(4, 40, tokens=100),
+    ],
+    ids=["long", "short", "varied", "agents"],
+)
+def test_never_slower_than_ollama_alone(workload, parallel, api):
+    assert speed_up(workload, api, varied(100), parallel=parallel, handling_seconds=0.05)[0] > 0.95
+
+
+def test_tiny_requests_do_not_go_strictly_one_at_a_time():
+    def embeddings(world):
+        return asyncio.gather(*(world.ask("x", 0, f"{n:4}" * 10, model="embedder") for n in range(1000)))
+
+    assert speed_up(embeddings, handling_seconds=0.05)[0] > 0.95
+
+
+@every_api
+@virtual
+async def test_slots_are_found_and_follow_a_change(api):
+    world = World(Profile(load_seconds=0), api=api)
+    for parallel in (1, 4, 1):
+        world.engine.profile.parallel = parallel
+        world.engine.runners.clear()
+        await world.flood("x", 300, 175)
+        assert world.scheduler.gpu.slots["a"].count == parallel
+
+
+@virtual
+async def test_a_fixed_number_of_slots_is_never_exceeded():
+    most = []
+    world = World(Profile(parallel=4), slots=2, check=lambda s: most.append(len(s.tickets) - s.room.depth))
+    await world.flood("x", 100, 1)
+    assert max(most) == 2
+
+
+async def chat_behind(job, after=2.0, chat=None):
+    world = World(Profile(load_seconds=0))
+    await world.ask("earlier"), await world.ask("earlier", model="b")  # they do not fit together
+    await world.ask("batch", 350, "w" * 4000, stream=False, priority=BACKGROUND)
+    running = world.send("batch", **({"tokens": 350, "stream": False, "priority": BACKGROUND} | job))
+    await asyncio.sleep(after)
+    return (await world.ask("chat", 5, **(chat or {}))).wait, (await running).ticket
+
+
+@pytest.mark.parametrize("chat", [{}, {"model": "b"}, {"priority": INTERACTIVE}])
+def test_a_background_job_gives_way_to_a_chat_and_runs_again(chat):
+    wait, job = run(chat_behind({}, chat=chat))
+    assert wait < 0.01
+    assert (job.interruptions, job.wasted_seconds, job.gpu_seconds) == (
+        1,
+        pytest.approx(2, abs=0.3),
+        pytest.approx(10, abs=0.1),
+    )
+
+
+@pytest.mark.parametrize(
+    ("job", "after", "chat"),
+    [
+        ({"priority": INTERACTIVE}, 2, {}),
+        ({"stream": True}, 2, {}),
+        ({}, 9, {}),
+        ({"prompt": "p" * 40_000, "tokens": 5}, 2, {}),
+        ({}, 2, {"priority": BACKGROUND}),
+    ],
+    ids=["not background", "has answered", "nearly done", "only reading", "not for a chat"],
+)
+def test_nothing_else_is_interrupted(job, after, chat):
+    wait, job = run(chat_behind(job, after, chat))
+    assert (job.interruptions, job.was_recalled, wait > 0.9) == (0, False, True)
+
+
+@virtual
+async def test_a_job_is_interrupted_only_so_often():
+    world = World(Profile(load_seconds=0))
+    job = world.send("batch", 350, stream=False, priority=BACKGROUND)
+    while not job.done():
+        await asyncio.sleep(2)
+        await world.ask("chat", 5)
+    assert job.result().ticket.interruptions == MOST_INTERRUPTIONS
