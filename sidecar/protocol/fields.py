@@ -18,9 +18,13 @@ Fields = dict[str, msgspec.Raw]
 # Ollama's own bounds on a compressed body.
 MAX_DECOMPRESSED = 20 << 20
 MAX_WINDOW = 8 << 20
+MAX_VALUES = 250_000
+MAX_SETTING = 256 << 10
+_SLICE = 1 << 20
 _MAX_PARTS = 64
 # Go leaves a string as it was when a later duplicate is null.
 _STRINGS = ("model", "prompt")
+_NULL = msgspec.Raw(b"null")
 
 split_object = msgspec.json.Decoder(Fields).decode
 
@@ -35,11 +39,12 @@ class Unacceptable(Exception):
 
 def json_fields(body: Body) -> tuple[Fields, bool]:
     """The fields under lower-case names, and whether every JSON parser would agree on them."""
+    _bound_values(body, b":")
     try:
         try:
             fields = split_object(body)
             names = "".join(fields)
-            if names == names.casefold() and not any(fields.get(name) == _NULL for name in _STRINGS):
+            if names == _fold(names) and not any(fields.get(name) == _NULL for name in _STRINGS):
                 return fields, True
         except ValueError:
             pass
@@ -48,10 +53,33 @@ def json_fields(body: Body) -> tuple[Fields, bool]:
         raise Unacceptable(400, "the body's JSON is nested too deeply; keep it within 500 levels") from None
 
 
-_NULL = msgspec.Raw(b"null")
+def _fold(key: str) -> str:
+    """Unicode's simple folding, as far as it yields ASCII. `casefold` would also turn one letter into two."""
+    return key.lower().replace("\N{LATIN SMALL LETTER LONG S}", "s")
+
+
+def _bound_values(body: Body, signs: bytes) -> None:
+    """Parsing makes an object of each value. They are counted by punctuation, in slices that let streams go on."""
+    if len(body) > MAX_VALUES:
+        slices = range(0, len(body), _SLICE)
+        if sum(body.count(sign, start, start + _SLICE) for start in slices for sign in signs) > MAX_VALUES:
+            raise Unacceptable(413, f"the body has more than {MAX_VALUES:,} JSON values; send less at a time")
+
+
+def setting(fields: Fields, name: str) -> Any:
+    """A small field's value, or None."""
+    if name not in fields:
+        return None
+    if len(fields[name]) > MAX_SETTING:
+        raise Unacceptable(413, f"the values of {name} take more than {MAX_SETTING >> 10} kB")
+    try:
+        return msgspec.json.decode(fields[name])
+    except ValueError:  # such as a number too large for Python
+        return None
 
 
 def _lenient_fields(body: Body) -> Fields:
+    _bound_values(body, b",[{")
     last_object: list[tuple[str, Any]] = []
 
     def keep(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -65,8 +93,8 @@ def _lenient_fields(body: Body) -> Fields:
         return {}
     fields: Fields = {}
     for key, item in last_object if isinstance(value, dict) else ():
-        if item is not None or key.casefold() not in _STRINGS:
-            fields[key.casefold()] = msgspec.Raw(json.dumps(item, ensure_ascii=False).encode(errors="replace"))
+        if item is not None or _fold(key) not in _STRINGS:
+            fields[_fold(key)] = msgspec.Raw(json.dumps(item, ensure_ascii=False).encode(errors="replace"))
     return fields
 
 

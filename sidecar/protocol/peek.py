@@ -8,7 +8,7 @@ from zlib import crc32
 import msgspec
 
 from sidecar.core.ticket import Work
-from sidecar.protocol.fields import Body, Fields, decompress, form_model, json_fields
+from sidecar.protocol.fields import Body, decompress, form_model, json_fields, setting
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.routes import Kind, Route
 
@@ -19,7 +19,7 @@ _MARKS = [round(512 * 1.15**step) for step in range(56)]
 _EMPTY = (b'""', b"[]", b"null")
 _ZERO_DURATION = re.compile(r"[+-]?(0|(0+(\.0*)?(ns|us|ms|s|m|h))+)")
 _SAMPLES, _SAMPLE_BYTES = 64, 256
-_BASE64 = re.compile(rb"[A-Za-z0-9+/\\]*")
+_BASE64 = re.compile(rb"(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9+/\\]*")
 _MOST_TOKENS = 1 << 20
 
 
@@ -40,13 +40,13 @@ def peek(route: Route, body: Body, content_type: str = "", encoding: str = "", q
     compressed = encoding == "zstd" and not route.native
     fields, unambiguous = json_fields(decompress(body) if compressed else body)
 
-    name = _value(fields, "model")
+    name = setting(fields, "model")
     model = parse_model(name if isinstance(name, str) else "")
-    options = _value(fields, "options") if route.native else None
+    options = setting(fields, "options") if route.native else None
     options = options if isinstance(options, dict) else {}
     generates = route.kind is Kind.GENERATES
-    stream = _value(fields, "stream")
-    cap = _number(_value(fields, route.cap) if route.cap else options.get("num_predict"))
+    stream = setting(fields, "stream")
+    cap = _number(setting(fields, route.cap) if route.cap else options.get("num_predict"))
 
     prompt = [memoryview(fields[name]) for name in route.prompt if name in fields]
     size = sum(map(_text_bytes, prompt)) + len(fields.get("tools", b""))
@@ -61,15 +61,8 @@ def peek(route: Route, body: Body, content_type: str = "", encoding: str = "", q
         is_plain=unambiguous and not compressed,
         is_cloud=model.cloud and unambiguous,
         only_loads=only_loads,
-        unloads=only_loads and _is_zero(_value(fields, "keep_alive")),
+        unloads=only_loads and _is_zero(setting(fields, "keep_alive")),
     )
-
-
-def _value(fields: Fields, name: str) -> Any:
-    try:
-        return msgspec.json.decode(fields[name]) if name in fields else None
-    except ValueError:
-        return None
 
 
 def _number(value: Any) -> int | None:

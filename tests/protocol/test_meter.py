@@ -1,0 +1,68 @@
+import json
+import random
+from itertools import pairwise
+
+import pytest
+
+from sidecar.protocol.meter import Meter
+from sidecar.protocol.routes import MODEL_ROUTES
+from sidecar.simulation.answers import shape_of
+from sidecar.simulation.engine import Job
+
+PATHS = ["/api/chat", "/api/generate", "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+# What a model might write to pass for the end of its own answer.
+DECOY = '"done":true "message_stop"\n\ndata: [DONE] "eval_count":1, "output_tokens":1, "completion_tokens":1,'
+
+
+def answer(path, streamed, tokens, words=DECOY, usage=True):
+    shape = shape_of(path)(path, {"stream_options": {"include_usage": usage}}, Job("a", "x" * 492, tokens))
+    if not streamed:
+        return json.dumps(shape.whole() | {"logprobs": [0.5] * tokens * 30}).encode()
+    return shape.opening() + shape.piece(words) * tokens + shape.closing()
+
+
+def read(path, streamed, content, cuts=()):
+    meter = Meter(MODEL_ROUTES[path].api, streamed)
+    for start, end in pairwise([0, *sorted(cuts), len(content)]):
+        meter.feed(content[start:end])
+    return meter.has_ended, meter.report(True, 77, True)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("tokens", [3, 1000])
+def test_counts_are_read_wherever_the_chunks_split(path, streamed, tokens):
+    content, dice = answer(path, streamed, tokens), random.Random(tokens)
+    whole = read(path, streamed, content)
+    assert whole[1][1:4] == (123, tokens, False)
+    assert read(path, streamed, content, range(len(content)))[1] == whole[1]
+    for _ in range(20):
+        assert read(path, streamed, content, dice.sample(range(len(content)), 30))[1] == whole[1]
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_cut_stream_is_estimated_and_has_not_ended(path):
+    content = answer(path, True, 1000)
+    ended, report = read(path, True, content[: len(content) // 2], range(0, len(content) // 2, 1000))
+    assert (ended, report.estimated, report.prompt_tokens) == (False, True, 77)
+    assert 480 <= report.output_tokens <= 540
+
+
+def test_an_openai_stream_that_did_not_ask_for_usage_is_estimated():
+    ended, report = read("/v1/chat/completions", True, answer("/v1/chat/completions", True, 1000, "hi", usage=False))
+    assert (ended, report[1:4]) == (True, (77, 1000, True))
+
+
+def test_a_missing_prompt_count_is_no_crash():
+    assert read("/api/chat", True, b'{"done":true,"eval_count":5}\n')[1].output_tokens == 5
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_mangled_answers_read_the_same_wherever_the_chunks_split(seed):
+    dice = random.Random(seed)
+    path, streamed = dice.choice(PATHS), dice.random() < 0.7
+    content = bytearray(answer(path, streamed, dice.choice([1, 600])))
+    for _ in range(dice.randint(1, 20)):
+        at = len(content) - int(dice.expovariate(1 / 300)) % len(content)
+        content[at : at + dice.randint(0, 3)] = dice.choice([b"", b"9" * 30, b'"', b"\xff", b" ", b"\n"])
+    assert read(path, streamed, content, dice.sample(range(len(content)), 40)) == read(path, streamed, content)
