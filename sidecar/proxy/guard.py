@@ -30,7 +30,10 @@ class Guard:
         if any(self._via in via for via in request.headers.getall("Via", ())):
             message = f"the sidecar is pointed at itself through {self._upstream.url}; give it Ollama's address"
             raise Refusal(508, "loop", message, final=True)
-        if (origin := request.headers.get("Origin")) and request.method != "OPTIONS":
+        origin = request.headers.get("Origin", "")
+        if origin and origin.partition("://")[2] != request.headers.get("Host"):
+            if request.method == "OPTIONS":  # Ollama answers a preflight by its origin alone
+                return
             await self._check_origin(exchange, origin)
         if not exchange.settings.auth.keys:
             self._check_host(exchange)  # with keys there is no need: a page that rebinds a name has none
@@ -51,8 +54,6 @@ class Guard:
 
     async def _check_origin(self, exchange: Exchange, origin: str) -> None:
         """Ollama alone knows which origins it allows, so it is asked, as a browser would ask."""
-        if origin.partition("://")[2] == exchange.request.headers.get("Host"):
-            return
         expires, status, readable_by = self._origins.get(origin) or (0.0, 0, _if_local(origin))
         if expires < time.monotonic():
             with suppress(Refusal, TimeoutError):

@@ -36,9 +36,10 @@ async def relay(exchange: Exchange, answer: Answer, on_end: Callable[[Exchange, 
     """Pass the answer on. `on_end` is called as soon as the upstream is done, however slow the client is."""
     upstream, chunk = answer
     content, api, response = upstream.content, exchange.route.api, exchange.response
-    if response and upstream.status != 200:
+    is_compressed = "Content-Encoding" in upstream.headers
+    if response and (upstream.status != 200 or is_compressed):
         raise Relayed(answer)
-    is_stream = upstream.headers.get("Content-Type", "").startswith(api.stream_type)
+    is_stream = upstream.headers.get("Content-Type", "").startswith(api.stream_type) and not is_compressed
     exchange.is_stream |= is_stream
     meter = exchange.meter = Meter(api, is_stream) if exchange.ticket and upstream.status == 200 else None
     outcome = "ok" if upstream.status < 400 else "upstream_error"

@@ -45,6 +45,7 @@ class Upstream:
         self.url = url
         self.speaks_only_openai = url.endswith("/v1")
         self.session = session
+        self._is_hosted = self.speaks_only_openai or url.startswith("https:")  # Ollama itself never compresses
         self._via = via
         self._base = url.removesuffix("/v1")
         self._key = os.environ[key_variable].strip() if key_variable else None
@@ -56,6 +57,8 @@ class Upstream:
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
             headers.popall("x-api-key", None)
+        if self._is_hosted:  # a compressed answer hides its usage, and cannot follow a filler
+            headers.popall("Accept-Encoding", None)
         if self._via:
             headers.add("Via", self._via)
         data: Any = body

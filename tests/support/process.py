@@ -4,9 +4,11 @@ import asyncio
 import hashlib
 import json
 import os
+import re
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -156,6 +158,10 @@ class Sidecar:
             families = text_string_to_metric_families(await response.text())
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def memory(self, field="VmRSS"):
+        """In MB, on Linux."""
+        return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024
 
     async def reconfigure(self, config):
         before = len(self.lines("configuration reloaded"))

@@ -1,0 +1,188 @@
+import asyncio
+import json
+import socket
+import time
+
+import pytest
+
+from sidecar.simulation.engine import Profile
+from sidecar.simulation.ollama import EMBEDDER, OTHER_MODEL
+from tests.support import needs, raw
+from tests.support.process import bearer, chat, command, key_entry, until, user
+from tests.support.upstream import ScriptedOllama, answers, streams
+
+STINGY = "rateLimiting: {global: {rate: 0.0001, burst: 10}}\n"
+
+
+@pytest.fixture
+async def elsewhere():
+    async with ScriptedOllama(Profile(prompt_rate=1e9, output_rate=1000, load_seconds=0)) as other:
+        yield other
+
+
+async def tokens_used(sidecar):
+    return {b["rule"]: round(b["capacity"] - b["tokens"]) for b in (await sidecar.reaches(0, 0))["buckets"]}
+
+
+async def test_requests_are_held_in_order_through_a_restart(start, ollama):
+    sidecar, _ = await start(STINGY + "queue: {slots: 1}"), ollama.block()
+    held = []
+    for index in range(5):
+        held.append(sidecar.send(chat(text=str(index))))
+        await sidecar.reaches(1, index)
+    await ollama.down()
+    await sidecar.logged("circuit breaker open")
+    assert [(await sidecar.http.get(path)).status for path in ("/api/tags", "/sidecar/ready")] == [502, 503]
+    assert (
+        (await sidecar.status())["upstream"]["breaker"] != "closed",
+        await sidecar.metric("sidecar_breaker_open"),
+    ) == (True, 1)
+
+    await ollama.up()
+    assert [(await response).status for response in held] == [200] * 5
+    assert [json.loads(seen.body)["messages"][0]["content"] for seen in ollama.seen] == list("001234")
+    await sidecar.logged("circuit breaker closed")
+    assert ((await sidecar.http.get("/sidecar/ready")).status, await tokens_used(sidecar)) == (200, {"global": 5})
+
+
+async def test_after_outage_wait_a_503_names_the_cause_and_nothing_is_charged(start, ollama):
+    sidecar = await start(STINGY + "upstream: {outageWait: 0.5}")
+    await ollama.down()
+    response = await sidecar.post()
+    assert (response.status, "Retry-After" in response.headers) == (503, True)
+    assert f"{ollama.url} cannot be reached (Connection refused)" in await response.text()
+    assert await tokens_used(sidecar) == {"global": 0}
+
+
+async def test_failures_before_the_first_byte_are_retried_at_no_second_charge(start, ollama):
+    sidecar = await start(STINGY)
+    ollama.script.extend([streams(then="drop"), answers(503), answers(429, Retry_After="1")])
+    began = time.monotonic()
+    assert ((await sidecar.post()).status, len(ollama.seen), time.monotonic() - began > 1) == (200, 4, True)
+    assert ((await sidecar.logged())["retries"], await tokens_used(sidecar)) == (3, {"global": 1})
+
+
+@pytest.mark.parametrize(
+    ("config", "upstream", "status", "attempts"),
+    [
+        ("retries: 1", answers(503), 503, 2),
+        ("retries: 1", answers(500), 500, 1),
+        ("retries: 1, retryOn: [500]", answers(500), 500, 2),
+        ("retries: 1", answers(404), 404, 1),
+        ("retries: 1", answers(429, Retry_After="3600"), 429, 1),
+        ("retries: 99", streams(then="drop"), 502, 3),
+    ],
+)
+async def test_retries_are_bounded_and_leak_no_slot(start, ollama, config, upstream, status, attempts):
+    sidecar, ollama.always = await start(f"upstream: {{{config}}}"), upstream
+    assert ((await sidecar.post()).status, len(ollama.seen)) == (status, attempts)
+    ollama.always = None
+    assert (await sidecar.post()).status == 200
+
+
+async def test_the_breaker_opens_for_everyone_only_when_it_fails_for_more_than_one(start, ollama):
+    sidecar, ollama.always = await start("upstream: {retries: 0}"), answers(503)
+    for _ in range(5):
+        await sidecar.post(headers=user("bad"))
+    assert (await sidecar.http.get("/sidecar/ready")).status == 200
+    assert (await sidecar.post(headers=user("good"))).headers["X-Queue-Wait-Ms"] == "0"
+
+    ollama.always = None
+    assert int((await sidecar.post(headers=user("third"))).headers["X-Queue-Wait-Ms"]) > 0
+    assert (await sidecar.status())["upstream"]["breaker"] == "closed"
+
+
+@pytest.mark.parametrize("chunks", [(), (b'{"done":false}\n',)])
+async def test_a_silent_upstream_loses_its_slot(start, ollama, chunks):
+    sidecar = await start("upstream: {silenceTimeout: 0.5}")
+    ollama.script.append(streams(*chunks, then="hang"))
+    assert b"the upstream sent nothing" in await raw.exchange(sidecar, chat(stream=True))
+    await sidecar.logged(outcome="upstream_silent")
+    await until(lambda: ollama.seen[0].hung_up)
+    assert (await sidecar.post(chat(120, stream=True))).status == 200  # slow, but never silent
+
+
+async def test_an_endless_answer_ends_at_max_run(start):
+    received = await raw.exchange(await start("queue: {maxRun: 0.3}"), chat(10**6, stream=True))
+    assert b"queue.maxRun" in received and b'"done":true' not in received
+
+
+async def test_a_client_that_stops_reading_or_sending_loses_its_place(start, ollama):
+    sidecar = await start("server: {clientTimeout: 0.5}\nqueue: {slots: 1}")
+    ollama.script.append(streams(*[b" " * (8 << 20)] * 8, then="hang"))
+    with socket.create_connection(("127.0.0.1", sidecar.port)) as deaf:
+        deaf.sendall(raw.request(chat(stream=True)))
+        reader, _writer = await raw.send(sidecar, raw.request(b"{", length=100))
+        assert b"408" in await reader.readline()
+        await until(lambda: len(sidecar.lines(outcome="client_stalled")) == 2)
+    assert (await sidecar.post()).status == 200
+
+
+def fallback(url="null", after="0.3", extra=""):
+    return f'fallbacks: [{{model: "qwen3:32b", to: "{OTHER_MODEL}", afterWait: {after}, url: {url}, {extra}}}]\n'
+
+
+async def test_a_long_wait_goes_to_the_fallback_with_its_key_and_not_the_callers(start, ollama, elsewhere):
+    rules = ", ".join(f'{{name: "{name}", rate: 0.0001, burst: 9}}' for name in ("qwen3:32b", OTHER_MODEL))
+    limits = f"rateLimiting: {{models: [{rules}]}}\n"
+    config = fallback(elsewhere.url, extra="apiKeyEnv: OTHER_KEY") + limits + "queue: {slots: 1}"
+    sidecar, go = await start(config, env={"OTHER_KEY": "theirs"}), ollama.block()
+    running = sidecar.send()
+    await sidecar.reaches(1, 0)
+    response = await sidecar.post(headers=bearer("mine") | {"Cookie": "a=b"})
+    go.set()
+    await running
+
+    assert (response.headers["X-Fallback-Model"], (await response.json())["model"]) == (OTHER_MODEL, OTHER_MODEL)
+    assert (elsewhere.seen[0].headers["Authorization"], "Cookie" in elsewhere.seen[0].headers) == (
+        "Bearer theirs",
+        False,
+    )
+    assert ("Authorization" in ollama.seen[0].headers, len(ollama.seen)) == (False, 1)
+    assert (await sidecar.logged(fallback_from="qwen3:32b"))["model"] == OTHER_MODEL
+    assert await tokens_used(sidecar) == {"model:qwen3:32b": 1, f"model:{OTHER_MODEL}": 1}
+
+
+@pytest.mark.parametrize("failure", [answers(500), streams(then="hang")])
+async def test_a_model_that_fails_falls_back_to_a_smaller_one_here(start, ollama, failure):
+    sidecar = await start(fallback(after="null") + "upstream: {silenceTimeout: 0.3}")
+    ollama.script.append(failure)
+    assert (await sidecar.post(chat(stream=True))).headers["X-Fallback-Model"] == OTHER_MODEL
+    assert json.loads(ollama.seen[1].body) == chat(model=OTHER_MODEL, stream=True)
+
+
+async def test_an_open_breaker_sends_to_a_service_only_what_it_speaks_and_never_embeddings(start, ollama, elsewhere):
+    both = fallback(f"{elsewhere.url}/v1", "1h").replace(
+        "}]", f'}}, {{model: "{EMBEDDER}", to: b, url: "{elsewhere.url}"}}]'
+    )
+    sidecar = await start(both + "upstream: {outageWait: 0.5}")
+    await ollama.down()
+    sent = [(chat(), "/v1/chat/completions"), (chat(), "/api/chat"), ({"model": EMBEDDER, "input": "x"}, "/api/embed")]
+    assert [response.status for response in await asyncio.gather(*(sidecar.post(*one) for one in sent))] == [
+        200,
+        503,
+        503,
+    ]
+    assert [seen.target for seen in elsewhere.seen] == ["/v1/chat/completions"]
+
+
+async def test_a_fallback_that_is_down_loses_no_request(start, ollama):
+    sidecar, go = await start(fallback(f"127.0.0.1:{needs.free_port()}", "0") + "queue: {slots: 1}"), ollama.block()
+    requests = [sidecar.send(), sidecar.send()]
+    await sidecar.reaches(1, 1)
+    await asyncio.sleep(0.6)
+    go.set()
+    assert [(r.status, "X-Fallback-Model" in r.headers) for r in await asyncio.gather(*requests)] == [(200, False)] * 2
+    assert len(await until(lambda: [line for line in sidecar.log if "fallback failed" in line.get("detail", "")])) == 1
+
+
+async def test_an_openai_upstream_gets_our_key_and_its_401_is_not_the_callers(start, ollama):
+    config = f"upstream: {{apiKeyEnv: UPSTREAM_KEY}}\nauth: {{keys: [{key_entry('alice')}]}}"
+    sidecar = await start(config, upstream=f"{ollama.url}/v1", env={"UPSTREAM_KEY": "ours"})
+    ollama.script.extend([ollama.simulate, answers(401)])
+    good, refused = [await sidecar.post(path="/v1/chat/completions", headers=bearer("alice-secret")) for _ in range(2)]
+    assert (good.status, ollama.seen[0].headers["Authorization"]) == (200, "Bearer ours")
+    assert (refused.status, "the sidecar's own key, not yours" in await refused.text()) == (502, True)
+
+    code, _, error = await command("serve", "--config", sidecar.config)
+    assert (code, "UPSTREAM_KEY is not set" in error) == (2, True)

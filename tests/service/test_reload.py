@@ -1,0 +1,120 @@
+import asyncio
+import signal
+
+from tests.support import raw
+from tests.support.process import bearer, chat, key_entry, until
+
+
+def limited(rate, burst=1):
+    return f"rateLimiting: {{global: {{rate: {rate}, burst: {burst}}}}}\n"
+
+
+def with_keys(*names):
+    return f"queue: {{slots: 1}}\nauth: {{keys: [{', '.join(map(key_entry, names))}]}}"
+
+
+async def test_new_limits_reach_held_requests_and_balances_and_streams_survive(start):
+    sidecar = await start(limited(0.001))
+    stream, held = sidecar.send(chat(250, stream=True)), sidecar.send()
+    await sidecar.reaches(1, 1)
+
+    line = await sidecar.reconfigure(limited(0.001, burst=50))
+    assert ("rate limit" in line["event"], line["changes"]) == (True, "rateLimiting.global.burst 1 -> 50")
+    assert (await sidecar.status())["buckets"][0]["tokens"] < 0.1
+    await sidecar.reconfigure('rateLimiting: {models: [{name: "qwen3:32b", rate: 5}]}')
+    assert ((await held).headers["X-RateLimit-Limit"], b'"done":true' in await (await stream).read()) == ("5", True)
+
+
+async def test_renaming_editors_and_symlinks_work(start, tmp_path):
+    sidecar = await start()
+    target, link = tmp_path / "elsewhere.yaml", tmp_path / "link"
+    target.write_text(limited(7))
+    link.symlink_to(target)
+    link.rename(sidecar.config)
+    await until(lambda: len(sidecar.lines("reloaded")) == 1)
+
+    (tmp_path / "swap").write_text(limited(8))
+    (tmp_path / "swap").rename(target)
+    await sidecar.logged("reloaded", changes="rateLimiting.global.rate 7 -> 8")
+
+
+async def test_a_bad_file_changes_nothing_and_is_logged_once(start):
+    sidecar = await start(limited(5, 9))
+    for count, spoil in enumerate(
+        (lambda path: path.write_text(""), lambda path: path.write_text(limited(1)[:-5]), lambda path: path.unlink()), 1
+    ):
+        spoil(sidecar.config)
+        await until(lambda count=count: len(sidecar.lines("was not applied")) == count)
+    await asyncio.sleep(1)
+    assert (len(sidecar.lines("was not applied")), (await sidecar.post()).headers["X-RateLimit-Limit"]) == (3, "9")
+    assert await sidecar.metric("sidecar_config_ok") == 0
+
+
+async def test_a_setting_that_needs_a_restart_says_so_and_the_rest_applies(start):
+    sidecar = await start()
+    await sidecar.reconfigure(limited(1, 4) + "admin: {tokenEnv: SOME_TOKEN}")
+    assert (await sidecar.logged("needs a restart"))["setting"] == "admin.tokenEnv"
+    assert (await sidecar.post()).headers["X-RateLimit-Limit"] == "4"
+
+
+async def test_a_revoked_key_loses_its_waiting_requests_and_keys_never_turn_off(start, ollama):
+    sidecar, go = await start(with_keys("alice", "bob")), ollama.block()
+    running = sidecar.send(headers=bearer("alice-secret"))
+    await sidecar.reaches(1, 0)
+    revoked, kept = (sidecar.send(headers=bearer(f"{name}-secret")) for name in ("alice", "bob"))
+    await sidecar.reaches(1, 2)
+
+    assert (await sidecar.reconfigure(with_keys("bob")))["changes"] == "auth.keys[alice] removed"
+    assert ((await revoked).status, "revoked" in await (await revoked).text()) == (401, True)
+    sidecar.config.write_text(with_keys())
+    assert "takes a restart" in (await sidecar.logged("was not applied"))["problem"]
+    assert (await sidecar.post()).status == 401
+    go.set()
+    assert ((await running).status, (await kept).status) == (200, 200)
+
+
+async def test_100_reloads_under_load_lose_no_request(start, ollama):
+    ollama.profile.output_rate = 2000
+    sidecar, statuses, done = await start(), [], False
+
+    async def load(stream):
+        while not done:
+            statuses.append((await sidecar.post(chat(stream=stream))).status)
+
+    clients = asyncio.gather(*(load(index % 2 == 0) for index in range(10)))
+    for count in range(1, 101):
+        rule = limited(50 + count) if count % 2 else 'rateLimiting: {models: [{name: "qwen3:32b", rate: 90}]}\n'
+        (draft := sidecar.folder / "draft").write_text(f"{rule}queue: {{slots: {1 + count % 3}}}")
+        draft.rename(sidecar.config)
+        sidecar.process.send_signal(signal.SIGHUP)
+        await until(lambda count=count: len(sidecar.lines("reloaded")) >= count)
+    done = True
+    await clients
+    assert (set(statuses), len(statuses)) == ({200}, len(ollama.seen))
+    assert len(statuses) > 50
+
+
+async def test_stopping_lets_answers_finish_and_tells_the_waiting_to_retry(start, ollama):
+    sidecar, go = await start("queue: {slots: 1}"), ollama.block()
+    stream = sidecar.send(chat(stream=True))
+    await sidecar.reaches(1, 0)
+    waiting = [sidecar.send(), sidecar.send()]
+    await sidecar.reaches(1, 2)
+    sidecar.process.terminate()
+
+    for response in await asyncio.gather(*waiting):
+        assert (response.status, response.headers["Retry-After"], "restarting" in (await response.json())["error"]) == (
+            503,
+            "1",
+            True,
+        )
+    go.set()
+    assert (b'"done":true' in await (await stream).read(), await sidecar.process.wait()) == (True, 0)
+
+
+async def test_stopping_ends_an_answer_that_outlasts_the_drain_timeout(start):
+    sidecar = await start("server: {drainTimeout: 0.2}")
+    endless = asyncio.create_task(raw.exchange(sidecar, chat(10**6, stream=True)))
+    await sidecar.reaches(1, 0)
+    sidecar.process.terminate()
+    assert (b"restarting" in await endless, await sidecar.process.wait()) == (True, 0)
