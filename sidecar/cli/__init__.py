@@ -37,6 +37,7 @@ def parser() -> argparse.ArgumentParser:
     status.add_argument("--json", action="store_true", help="print everything, as JSON")
     command("top", "the same as status, live", config=True)
     command("cancel", "end one request", config=True).add_argument("id", metavar="ID")
+    command("reload", "apply the configuration file now, and fail if it is refused", config=True)
     install = command("install", "put the sidecar in front of Ollama's systemd service")
     install.add_argument("--dry-run", action="store_true", help="print each change and make none")
     command("uninstall", "undo install, and keep the configuration and the state")

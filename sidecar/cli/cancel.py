@@ -5,7 +5,8 @@ from argparse import Namespace
 from urllib.parse import quote
 
 from sidecar.cli import Failure, local
-from sidecar.cli.text import CUT, escaped
+from sidecar.cli.text import CUT
+from sidecar.protocol.text import escaped
 from sidecar.service import paths
 
 

@@ -112,7 +112,7 @@ def disagreements(config: Path, ollama: Ollama, upstream: Address) -> Iterator[s
         settings = load(config)
     except ConfigError as error:
         raise Failure(f"{error}\nNothing was changed: mend that file, or move it away.", 2) from None
-    if points_at_itself(settings):  # `systemctl reload` would always fail
+    if points_at_itself(settings):  # `check` would always fail
         raise Failure(f"{config} points the sidecar at itself; set {addresses}. Nothing was changed.", 2)
     if (settings.server.listen, settings.upstream.url) != (_listen(ollama), f"http://{upstream}"):
         yield f"The service does not use its addresses. For `check` and `--config` to agree, set {addresses}."

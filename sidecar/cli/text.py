@@ -7,6 +7,8 @@ from collections.abc import Container, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from sidecar.protocol.text import escaped
+
 GAP = "  "
 CUT = "…"
 _PIPED_WIDTH = 240
@@ -16,10 +18,6 @@ def console() -> Console:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
-
-
-def escaped(text: str) -> str:
-    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def plain(text: str, style: str = "") -> Text:

@@ -17,8 +17,9 @@ import msgspec
 from rich.cells import cell_len
 
 from sidecar.cli import Failure, local
-from sidecar.cli.text import GAP, escaped
+from sidecar.cli.text import GAP
 from sidecar.config.settings import spelled
+from sidecar.protocol.text import escaped
 from sidecar.service import state
 from sidecar.service.usage_file import Row, UsageFile
 

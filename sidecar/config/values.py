@@ -133,7 +133,8 @@ name = _matching(r"\w[\w .@+-]{0,63}", "a name of up to 64 letters, digits, spac
 variable = _matching(r"[A-Za-z_][A-Za-z0-9_]{0,63}", "the name of an environment variable, not its value")
 remote_model = _matching(r"[!-~]{1,200}", "a model's name")
 store_url = _matching(
-    r"(valkeys?|rediss?)://([^@:/?\s]+@)?[^@?\s]+|unix:///[^?\s]+",
+    r"(valkeys?|rediss?)://([\w.-]+@)?([\w.-]+|\[[0-9a-fA-F:]+\])(:([1-5]?\d{1,4}|6[0-4]\d{3}|65[0-4]\d\d))?(/\d*)?"
+    r"|unix:///[^?\s]+",
     "a URL such as valkey://127.0.0.1:6379, with the password left to passwordEnv",
 )
 

@@ -15,6 +15,7 @@ from sidecar.protocol.peek import RUNNER_OPTIONS
 from sidecar.proxy.gate import Gate
 from sidecar.proxy.refusal import Refusal
 from sidecar.proxy.upstream import Unreachable, Upstream
+from sidecar.proxy.waiting import event_or_timeout
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -114,13 +115,13 @@ class Catalog:
             self._look_now.clear()
             await self.look()
             pause = WHILE_AWAY if not self.answers else WHILE_LOADING if scheduler.gpu.residency.loading else AT_REST
-            await _wait(self._look_now, pause)
+            await event_or_timeout(self._look_now, pause)
 
     async def _watch_installed(self) -> None:
         while True:
             await self._describe_models()
             await asyncio.sleep(WHILE_AWAY)  # a flood of unknown names must not become a flood of listings
-            await _wait(self._list_now, LISTING)
+            await event_or_timeout(self._list_now, LISTING)
             self._list_now.clear()
             await self._list_models()
 
@@ -173,9 +174,3 @@ class Catalog:
             return msgspec.json.decode(content, type=shape) if status == 200 else None
         except ValueError:
             return None
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

@@ -15,6 +15,7 @@ from aiohttp import web
 from sidecar.config.settings import Key, Server, Settings
 from sidecar.core.ticket import Priority
 from sidecar.protocol import clients
+from sidecar.protocol.text import escaped
 from sidecar.proxy.peers import unix_user
 from sidecar.proxy.refusal import Refusal
 
@@ -117,8 +118,7 @@ def digest(key: str) -> str:
 
 def printable(text: str) -> str:
     """Text from a header, made safe to show and to store. What is cut off still tells two names apart."""
-    if not text.isprintable():
-        text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    text = escaped(text)
     return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 9]}~{digest(text)[:8]}"
 
 

@@ -1,5 +1,6 @@
 """The paths that the sidecar answers itself."""
 
+import asyncio
 from collections.abc import Callable
 from hmac import compare_digest
 from typing import Any
@@ -15,14 +16,22 @@ from sidecar.proxy.identity import digest
 from sidecar.proxy.refusal import Refusal
 from sidecar.proxy.relay import refuse
 from sidecar.service import metrics, paths
+from sidecar.service.reload import Reloader
 from sidecar.service.status import Status
 
 
 class Endpoints:
     def __init__(
-        self, proxy: Proxy, status: Status, meters: metrics.Metrics, token: str, extras: Callable[[], dict[str, Any]]
+        self,
+        proxy: Proxy,
+        status: Status,
+        meters: metrics.Metrics,
+        reloader: Reloader,
+        token: str,
+        extras: Callable[[], dict[str, Any]],
     ) -> None:
         self._proxy, self._status, self._metrics, self._extras = proxy, status, meters, extras
+        self._reloader = reloader
         self._token_digest = digest(token)
 
     def routes(self) -> list[web.RouteDef]:
@@ -34,6 +43,7 @@ class Endpoints:
             web.get("/metrics", self._scrape),
             web.get(paths.STATUS, self._for_admin(self._overview)),
             web.delete(paths.REQUESTS + "/{id}", self._for_admin(self._cancel)),
+            web.post(paths.RELOAD, self._for_admin(self._reload)),
         ]
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -73,6 +83,10 @@ class Endpoints:
         if self._proxy.cancel(request.match_info["id"]):
             return _json({"cancelled": request.match_info["id"]})
         return _json({"error": "no request has that id; it may have ended"}, 404)
+
+    async def _reload(self, request: web.Request) -> web.Response:
+        problem = await asyncio.shield(self._reloader.reload())  # a client that leaves must not stop it half-way
+        return _json({"error": problem}, 409) if problem else _json({"status": "in force"})
 
     def _for_admin(self, handler: Handler) -> Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from sidecar.protocol.text import escaped
 from sidecar.service.systemd import journal_entry
 
 Event = Mapping[str, Any]
@@ -41,8 +42,7 @@ def sentence(event: Event) -> str:
     else:
         details = (f"{name}={value}" for name, value in event.items() if name not in (*_ENVELOPE, "traceback"))
         text = " ".join((event["event"], *details))
-    if not text.isprintable():
-        text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    text = escaped(text)
     return f"{text}\n{event['traceback']}" if "traceback" in event else text
 
 

@@ -12,6 +12,7 @@ import structlog
 from sidecar.config.load import ConfigError, parse, read, require_secrets
 from sidecar.config.settings import Settings, spelled
 from sidecar.proxy.handler import Proxy
+from sidecar.proxy.waiting import event_or_timeout
 from sidecar.service import systemd
 
 log = structlog.get_logger()
@@ -40,46 +41,47 @@ class Source(NamedTuple):
 class Reloader:
     def __init__(self, source: Source, proxy: Proxy) -> None:
         self.problem: str | None = None
-        self._path, self._first_content, self._with_flags = source
+        self._path, self._handled, self._with_flags = source
         self._proxy = proxy
         self._asked = asyncio.Event()
+        self._one_at_a_time = asyncio.Lock()
 
     def ask(self) -> None:
         self._asked.set()
 
     async def watch(self) -> None:
-        handled = previous = self._first_content
+        content = self._handled
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS if self._path else None):
-                    await self._asked.wait()
-            asked = self._asked.is_set()
+            asked = await event_or_timeout(self._asked, POLL_SECONDS if self._path else None)
             self._asked.clear()
-            if not self._path:
-                log.warning("nothing to reload: the sidecar was started without --config")
-                continue
-            content = None
-            with suppress(OSError):
-                content = self._path.read_bytes()
+            previous, content = content, self._content()
             # Unchanged for one poll, so that a file that is still being written is not taken for whole.
-            if asked or handled != content == previous:
-                handled = content
-                await self._reload(self._path, content)
-            previous = content
+            if asked or self._handled != content == previous:
+                await self.reload()
 
-    async def _reload(self, path: Path, content: bytes | None) -> None:
-        systemd.notify_reloading()
-        try:
-            wanted = self._with_flags(
-                await asyncio.to_thread(parse, read(path) if content is None else content, str(path))
-            )
-            await self._apply(wanted)
-            self.problem = None
-        except ConfigError as error:
-            if str(error) != self.problem:
-                log.error("the configuration was not applied; the old one stays in force", problem=str(error))
-            self.problem = str(error)
-        systemd.notify("READY=1")
+    async def reload(self) -> str | None:
+        """Returns why the file was not applied, if it was not."""
+        if not self._path:
+            log.warning(problem := "nothing to reload: the sidecar was started without --config")
+            return problem
+        async with self._one_at_a_time:
+            systemd.notify_reloading()
+            try:
+                self._handled = None
+                content = self._handled = read(self._path)
+                await self._apply(self._with_flags(await asyncio.to_thread(parse, content, str(self._path))))
+                self.problem = None
+            except ConfigError as error:
+                if str(error) != self.problem:
+                    log.error("the configuration was not applied; the old one stays in force", problem=str(error))
+                self.problem = str(error)
+            systemd.notify("READY=1")
+            return self.problem
+
+    def _content(self) -> bytes | None:
+        with suppress(OSError):
+            return self._path.read_bytes() if self._path else None
+        return None
 
     async def _apply(self, new: Settings) -> None:
         old = self._proxy.settings

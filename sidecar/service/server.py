@@ -1,12 +1,10 @@
 """Puts the proxy and everything around it together, and runs it until it is told to stop."""
 
 import asyncio
-import gc
 import os
 import secrets
 import signal
 import socket
-import sys
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
@@ -24,6 +22,7 @@ from sidecar.proxy.upstream import open_session
 from sidecar.service import listener, logs, state, systemd
 from sidecar.service.endpoints import Endpoints
 from sidecar.service.metrics import Metrics
+from sidecar.service.pauses import Collector
 from sidecar.service.reload import Reloader, Source
 from sidecar.service.status import Status
 from sidecar.service.usage import Usage
@@ -58,7 +57,8 @@ class Server:
 
     def application(self) -> web.Application:
         app = web.Application(handler_args=HANDLER_ARGS)
-        app.add_routes(Endpoints(self.proxy, self.status, self.metrics, self._admin_token(), self._health).routes())
+        own = Endpoints(self.proxy, self.status, self.metrics, self.reloader, self._admin_token(), self._health)
+        app.add_routes(own.routes())
         app.router.add_route("*", "/{path:(?s:.*)}", self.proxy.handle, expect_handler=defer_continue)
         app.on_response_prepare.append(headers.drop_defaults)
         return app
@@ -119,9 +119,6 @@ class Server:
         except ModuleNotFoundError as error:
             log.error("cluster.url needs an extra: pip install 'ollama-sidecar[valkey]'", missing=error.name)
             raise SystemExit(2) from None
-        except ValueError:  # its message quotes the URL, where somebody may have put a password
-            log.error("cluster.url is not valid; write it as valkey://HOST:PORT")
-            raise SystemExit(2) from None
         self.metrics.add_gauge("cluster_up", "1 while limits are shared through Valkey", lambda: not cluster.problem)
         return cluster
 
@@ -139,18 +136,16 @@ class Server:
             (self._folder / state.ADDRESS).write_text(f"{address.reachable}\n")
         except OSError as error:
             log.warning("`status` will need --config: the address was not stored", problem=error.strerror)
-        # What exists by now lives for good, so the collector need not walk it again.
-        gc.freeze()
-        gc.set_threshold(5000)
-        sys.setswitchinterval(0.001)  # how long a busy thread may keep the event loop waiting
         limits = "; ".join(self.proxy.admission.rules.describe())
         log.info("rate limit configuration loaded", limits=limits, keys=len(self.proxy.settings.auth.keys))
         log.info("serving", listen=str(address), upstream=self.proxy.upstream.url, version=__version__)
         systemd.notify("READY=1")
 
     async def _heartbeat(self) -> None:
+        collector = Collector()
         while True:
             systemd.notify("WATCHDOG=1", f"STATUS={self.status.tick()}")
+            collector.tick(is_idle=not self.proxy.exchanges)
             await asyncio.sleep(1)
 
 

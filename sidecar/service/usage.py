@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from sidecar.config.settings import Price
 from sidecar.core.limits import AccountId, Limit
 from sidecar.core.quotas import Quotas
 from sidecar.proxy.exchange import UNKNOWN_MODEL, Record
+from sidecar.proxy.waiting import event_or_timeout
 from sidecar.service.usage_file import Row, UsageFile
 
 log = structlog.get_logger()
@@ -73,10 +73,7 @@ class Usage:
 
     async def keep_writing(self) -> None:
         """Until `stop`, and once more after it."""
-        while not self._stopping.is_set():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(RETRY_SECONDS if self.problem else FLUSH_SECONDS):
-                    await self._stopping.wait()
+        while not await event_or_timeout(self._stopping, RETRY_SECONDS if self.problem else FLUSH_SECONDS):
             await self.flush()
         await self.flush()
         if self._file:

@@ -29,7 +29,10 @@ class SimulatedOllama:
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         if request.method == "POST" and (route := MODEL_ROUTES.get(request.path)):
-            return await self._infer(request, route)
+            try:
+                return await self._infer(request, route)
+            except ConnectionError:  # the client left
+                return web.Response(status=499)
         match request.path:
             case "/":
                 return web.Response(text="Ollama is running")

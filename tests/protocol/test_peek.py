@@ -160,9 +160,7 @@ def test_pictures_are_not_priced_as_text():
 
 def test_a_longer_conversation_shares_the_marks_of_its_beginning():
     first = [{"content": "x" * 5000}]
-    short, long, other = (
-        ask(messages=m).work.marks for m in (first, [*first, {"content": "y" * 5000}], ["z" * 5000])
-    )
+    short, long, other = (ask(messages=m).work.marks for m in (first, [*first, {"content": "y" * 5000}], ["z" * 5000]))
     assert long[: len(short)] == short
     assert not set(short) & set(other)
 

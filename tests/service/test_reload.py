@@ -2,7 +2,7 @@ import asyncio
 import signal
 
 from tests.support import raw
-from tests.support.process import bearer, chat, key_entry, until
+from tests.support.process import bearer, chat, command, key_entry, until
 
 
 def limited(rate, burst=1):
@@ -69,6 +69,11 @@ async def test_a_revoked_key_loses_its_waiting_requests_and_keys_never_turn_off(
     sidecar.config.write_text(with_keys())
     assert "takes a restart" in (await sidecar.logged("was not applied"))["problem"]
     assert (await sidecar.post()).status == 401
+    code, _, error = await command("reload", env=sidecar.env)
+    assert (code, "takes a restart" in error) == (2, True)
+    sidecar.config.write_text(with_keys("bob", "carol"))
+    assert (await command("reload", env=sidecar.env))[0] == 0
+    assert (await sidecar.http.get("/api/tags", headers=bearer("carol-secret"))).status == 200
     go.set()
     assert ((await running).status, (await kept).status) == (200, 200)
 

@@ -1,0 +1,22 @@
+"""Keeps Python itself from pausing every stream at once."""
+
+import gc
+import sys
+import time
+
+# A full collection takes a third of a second with 10,000 requests held, so it waits for a quiet moment.
+WHEN_IDLE, AT_THE_LATEST = 60.0, 3600.0
+_NEVER = 10**9
+
+
+class Collector:
+    def __init__(self) -> None:
+        gc.freeze()  # what exists by now lives for good
+        gc.set_threshold(5000, 4, _NEVER)
+        sys.setswitchinterval(0.001)  # how long a busy thread may keep the event loop waiting
+        self._collected = time.monotonic()
+
+    def tick(self, is_idle: bool) -> None:
+        if time.monotonic() - self._collected > (WHEN_IDLE if is_idle else AT_THE_LATEST):
+            gc.collect()
+            self._collected = time.monotonic()

@@ -1,0 +1,112 @@
+"""What users do to a real Ollama. Each workload takes a Client and returns a figure in seconds, or a ratio."""
+
+import asyncio
+import json
+import random
+import time
+
+from tests.support.real_ollama import EMBEDDER, MODEL
+
+WORDS = "the queue holds each request until a slot is free and then sends it on to be answered in order".split()  # noqa: SIM905
+CONTEXT_WORDS, AGENT_TOKENS = 1000, 8
+
+
+def prose(words):
+    return " ".join(random.choices(WORDS, k=words))
+
+
+class Client:
+    def __init__(self, http, url):
+        self.http, self.url = http, url
+
+    async def post(self, caller, path, body, **headers):
+        """Returns the time to the first byte, and the answer's last line."""
+        began = time.perf_counter()
+        async with self.http.post(self.url + path, json=body, headers={"X-User-ID": caller, **headers}) as response:
+            answer = await response.content.readany()
+            first_byte = time.perf_counter() - began
+            answer += await response.read()
+            assert response.status == 200, answer
+        return first_byte, answer.splitlines()[-1]
+
+    def count(self, caller, tokens, stream=True, **headers):
+        """A request that generates exactly this many tokens: the model goes on counting."""
+        body = {"model": MODEL, "prompt": "1, 2, 3, 4, 5,", "raw": True, "stream": stream}
+        return self.post(caller, "/api/generate", body | {"options": {"num_predict": tokens}}, **headers)
+
+    async def agent(
+        self, caller, turns, path="/api/chat", stream=True, gap=0.1, words=CONTEXT_WORDS, model=MODEL, **options
+    ):
+        messages = [{"role": "user", "content": prose(words)}]
+        for _ in range(turns):
+            body = {
+                "model": model,
+                "messages": messages,
+                "stream": stream,
+                "temperature": 0,
+                "max_tokens": AGENT_TOKENS,
+            }
+            await self.post(caller, path, body | {"options": {"num_predict": AGENT_TOKENS, **options}})
+            messages += [{"role": "assistant", "content": prose(5)}, {"role": "user", "content": prose(8)}]
+            await asyncio.sleep(gap)
+
+
+async def timed(*coroutines):
+    began = time.perf_counter()
+    await asyncio.gather(*coroutines)
+    return time.perf_counter() - began
+
+
+def agents(count, turns, each=({},) * 4, caller="agent{}", **options):
+    return lambda client: timed(*(client.agent(caller.format(n), turns, **options, **each[n]) for n in range(count)))
+
+
+def flood(count, tokens):
+    return lambda client: timed(*(client.count("batch", tokens, stream=False) for _ in range(count)))
+
+
+def embeddings(count):
+    bodies = [{"model": EMBEDDER, "input": prose(8)} for _ in range(count)]
+    return lambda client: timed(*(client.post("batch", "/api/embed", body) for body in bodies))
+
+
+async def one_at_a_time(client):
+    return sum([await timed(client.count("batch", 16)) for _ in range(20)])
+
+
+async def _first_token_during(client, work, after):
+    background = asyncio.ensure_future(work)
+    await asyncio.sleep(after)
+    first_byte, _ = await client.count(f"chat{random.random()}", 4)
+    await background
+    return first_byte
+
+
+def chat_behind_flood(client):
+    return _first_token_during(client, flood(40, 32)(client), random.uniform(1, 1.5))
+
+
+def chat_among_agents(client):
+    return _first_token_during(client, agents(3, 4)(client), random.uniform(7, 9))
+
+
+def chat_behind_background(client):
+    return _first_token_during(client, client.count("batch", 400, stream=False, **{"X-Priority": "background"}), 0.5)
+
+
+async def long_over_short(client):
+    """GPU time of a caller with long requests over that of one with short ones, while both have work waiting."""
+    done = {"long": [], "short": []}
+
+    async def one(caller, tokens):
+        answer = json.loads((await client.count(caller, tokens, stream=False))[1])
+        done[caller].append(answer["prompt_eval_duration"] + answer["eval_duration"])
+
+    pairs = [(("long", 96), ("short", 16))] * 50
+    tasks = [asyncio.create_task(one(*request)) for pair in pairs for request in pair]
+    await asyncio.sleep(18)
+    ratio = sum(done["long"]) / sum(done["short"])
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return ratio
