@@ -35,7 +35,8 @@ class Forecaster:
         """The seconds until it starts, and the number of requests that start before it."""
         line, gpu, lines = ticket.line, self._gpu, self._queue.lines
         position = len(line.tickets)
-        if not gpu.running and (not lines or (len(lines) == position == 1 and ticket in line.tickets)):
+        is_alone = not lines or (len(lines) == position == 1 and ticket in line.tickets)
+        if is_alone and gpu.free_slots(line.runner) > 0 and not gpu.in_the_way(line.runner):
             return 0.0, 0.0
         seconds = self._backlog(line)
         if ticket in line.tickets:

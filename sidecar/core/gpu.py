@@ -102,6 +102,6 @@ class Gpu:
         self.costs.learn(ticket, report, now, self.slot_count(ticket.line.runner))
         if ticket.conversation:
             ticket.conversation.learn(ticket, report, now)
-        weights = ticket.line.runner.weights
-        slots = self.slots.get(weights) or self.slots.remember(weights, Slots())
-        slots.learn(ticket, report, now, contended)
+        if not self.fixed_slots:
+            weights = ticket.line.runner.weights
+            (self.slots.get(weights) or self.slots.remember(weights, Slots())).learn(ticket, report, now, contended)

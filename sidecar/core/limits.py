@@ -1,6 +1,6 @@
 """A limit, and one request's charge against it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -25,9 +25,10 @@ class Charge:
     remaining: float = 0.0
     full_at: float = 0.0
 
-    @property
-    def account(self) -> AccountId:
-        return self.limit.rule, self.limit.unit, self.key
+    account: AccountId = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.account = self.limit.rule, self.limit.unit, self.key
 
     def actual(self, tokens: int | None) -> float:
         """What it comes to in the end. `tokens` is None for a request that never ran."""

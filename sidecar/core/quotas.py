@@ -15,6 +15,9 @@ class Count(NamedTuple):
     pending: float = 0.0  # reserved by requests that have not ended
 
 
+_NOTHING = Count()
+
+
 class Quotas:
     def __init__(self) -> None:
         self.day = ""
@@ -34,9 +37,10 @@ class Quotas:
         """The quota that is spent, if any. What others have reserved counts until this one has reserved."""
         for charge in ticket.charges:
             if charge.limit.rate is None:
-                here, elsewhere = self.count(charge.account), self._elsewhere.get(charge.account, Count())
-                pending = 0 if charge.paid else here.pending + elsewhere.pending
-                if here.used + elsewhere.used + pending >= charge.limit.capacity:
+                account = charge.account
+                elsewhere = self._elsewhere.get(account, _NOTHING)
+                pending = 0 if charge.paid else self._pending.get(account, 0) + elsewhere.pending
+                if self.used.get(account, 0) + elsewhere.used + pending >= charge.limit.capacity:
                     return Denial(Reason.QUOTA, charge=charge)
         return None
 

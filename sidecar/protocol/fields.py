@@ -5,6 +5,7 @@ A body that shows none of this is split in one pass without being parsed; the re
 """
 
 import json
+import string
 from email.message import Message
 from email.parser import BytesHeaderParser
 from typing import Any
@@ -21,6 +22,8 @@ MAX_WINDOW = 8 << 20
 MAX_VALUES = 250_000
 MAX_SETTING = 256 << 10
 _SLICE = 1 << 20
+_BLOCK = 4096
+_BASE64 = (string.ascii_letters + string.digits + "+/").encode()
 _MAX_PARTS = 64
 # Go leaves a string as it was when a later duplicate is null.
 _STRINGS = ("model", "prompt")
@@ -35,6 +38,21 @@ class Unacceptable(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def without_pictures(body: Body) -> Body:
+    """The same JSON with long runs of base64 cut short, to about the length that a model reads a picture as."""
+    if len(body) < 4 * _BLOCK:
+        return body
+    kept, resume = [], 0
+    for start in range(0, len(body) - _BLOCK, _BLOCK):
+        if body.find(b" ", start, start + _BLOCK) < 0:
+            block = body[start : start + _BLOCK]
+            if not (block.translate(None, _BASE64) or block.islower() or block.isupper() or block.isdigit()):
+                if resume < start:
+                    kept.append(body[resume : start + 8])  # enough to finish an escape that began before it
+                resume = start + _BLOCK
+    return b"".join([*kept, body[resume:]]) if kept else body
 
 
 def json_fields(body: Body) -> tuple[Fields, bool]:

@@ -1,6 +1,7 @@
 """What a request asks for. Its bytes are only looked at: they go upstream as they came."""
 
 import re
+from bisect import bisect_right
 from math import isfinite
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -8,7 +9,7 @@ from zlib import crc32
 import msgspec
 
 from sidecar.core.ticket import Work
-from sidecar.protocol.fields import Body, decompress, form_model, json_fields, setting
+from sidecar.protocol.fields import Body, decompress, form_model, json_fields, setting, without_pictures
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.routes import Kind, Route
 
@@ -18,8 +19,6 @@ RUNNER_OPTIONS = ("draft_num_predict", "main_gpu", "num_batch", "num_ctx", "num_
 _MARKS = [round(512 * 1.15**step) for step in range(56)]
 _EMPTY = (b'""', b"[]", b"null")
 _ZERO_DURATION = re.compile(r"[+-]?(0|(0+(\.0*)?(ns|us|ms|s|m|h))+)")
-_SAMPLES, _SAMPLE_BYTES = 64, 256
-_BASE64 = re.compile(rb"(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9+/\\]*")
 _MOST_TOKENS = 1 << 20
 
 
@@ -38,7 +37,7 @@ def peek(route: Route, body: Body, content_type: str = "", encoding: str = "", q
     if route.multipart:
         return Ask(parse_model(form_model(body, content_type) if query_model is None else query_model).name)
     compressed = encoding == "zstd" and not route.native
-    fields, unambiguous = json_fields(decompress(body) if compressed else body)
+    fields, unambiguous = json_fields(without_pictures(decompress(body) if compressed else body))
 
     name = setting(fields, "model")
     model = parse_model(name if isinstance(name, str) else "")
@@ -49,7 +48,7 @@ def peek(route: Route, body: Body, content_type: str = "", encoding: str = "", q
     cap = _number(setting(fields, route.cap) if route.cap else options.get("num_predict"))
 
     prompt = [memoryview(fields[name]) for name in route.prompt if name in fields]
-    size = sum(map(_text_bytes, prompt)) + len(fields.get("tools", b""))
+    size = sum(map(len, prompt)) + len(fields.get("tools", b""))
     only_loads = route.native and generates and bool(model.name) and _is_empty(fields.get(route.prompt[-1]))
     return Ask(
         model=model.name,
@@ -85,23 +84,13 @@ def _runner_options(options: dict[str, Any]) -> tuple[tuple[str, float], ...]:
     return tuple((name, number) for name, number in numbers if number is not None and 0 <= number < 1 << 32)
 
 
-def _text_bytes(raw: memoryview) -> int:
-    """Its length without pictures, which cost the model little for their size. Judged from a sample."""
-    step = len(raw) // _SAMPLES
-    if step < _SAMPLE_BYTES:
-        return len(raw)
-    samples = (raw[start : start + _SAMPLE_BYTES] for start in range(0, step * _SAMPLES, step))
-    pictures = sum(bool(_BASE64.fullmatch(sample)) for sample in samples)
-    return max(len(raw) - pictures * step, 4096)
-
-
-def _marks(parts: list[memoryview]) -> tuple[int, ...]:
+def _marks(prompt: list[memoryview]) -> tuple[int, ...]:
+    """Only the bytes just before each mark are summed: prompts that differ, differ from there on."""
     marks: list[int] = []
     checksum = offset = 0
-    for part in parts:
-        while len(marks) < len(_MARKS) and (step := _MARKS[len(marks)] - offset) <= len(part):
-            checksum, part, offset = crc32(part[:step], checksum), part[step:], offset + step
+    for part in prompt:
+        for mark in _MARKS[len(marks) : bisect_right(_MARKS, offset + len(part))]:
+            checksum = crc32(part[max(0, mark - offset - _MARKS[0]) : mark - offset], checksum)
             marks.append(checksum)
-        if len(marks) < len(_MARKS):
-            checksum, offset = crc32(part, checksum), offset + len(part)
+        offset += len(part)
     return tuple(marks)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from datetime import date
 
 from sidecar.config.rules import Rulebook
 from sidecar.config.settings import Settings
@@ -10,6 +9,7 @@ from sidecar.core.limits import Charge
 from sidecar.core.ticket import Report, State, Ticket
 from sidecar.protocol.routes import Kind
 from sidecar.proxy.catalog import Catalog
+from sidecar.proxy.days import today
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.gate import Gate
 
@@ -51,10 +51,9 @@ class Admission:
             self._gate.release(exchange.ticket)
         ticket = exchange.ticket = self.ticket_for(exchange, model, elsewhere=elsewhere)
         exchange.model = model
-        if any(charge.limit.rate is None for charge in ticket.charges):
-            self._gate.scheduler.quotas.turn_to(date.today().isoformat())
-            if self.consult:
-                await self.consult(ticket)
+        self._gate.scheduler.quotas.turn_to(today())
+        if self.consult and any(charge.limit.rate is None for charge in ticket.charges):
+            await self.consult(ticket)
         self._gate.submit(ticket)
         return ticket
 

@@ -1,9 +1,9 @@
 """Everything about one request while it is in the sidecar, and the record that it leaves."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from random import getrandbits
 from typing import NamedTuple
 
 from aiohttp import web
@@ -153,4 +153,4 @@ class Exchange:
 
 def request_id(request: web.Request) -> str:
     sent = request.headers.get("X-Request-Id")
-    return sent if sent and _WELL_FORMED_ID.fullmatch(sent) else os.urandom(6).hex()
+    return sent if sent and _WELL_FORMED_ID.fullmatch(sent) else f"{getrandbits(48):012x}"

@@ -78,8 +78,8 @@ class Identifier:
 
         key = None
         if settings.auth.keys:
-            sent = [*_sent_keys(headers), *([unquote(path_key)] if path_key else [])]
-            key = next(filter(None, (settings.auth.by_digest.get(digest(text)) for text in sent)), None)
+            for sent in _sent_keys(headers, path_key):
+                key = key or settings.auth.by_digest.get(digest(sent))
         believed = headers if not settings.auth.keys or (key and key.forwards_users) else {}
         user, user_name = _user(believed)
         id = name = key.name if key else source
@@ -102,7 +102,7 @@ class Identifier:
 
 
 def no_valid_key(request: web.Request, path_key: str | None) -> Refusal:
-    tried = path_key or any(not clients.is_placeholder(key) for key in _sent_keys(request.headers))
+    tried = any(not clients.is_placeholder(key) for key in _sent_keys(request.headers, path_key))
     return key_refusal(request, "this API key is not valid" if tried else "this server needs an API key")
 
 
@@ -122,9 +122,9 @@ def printable(text: str) -> str:
     return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 9]}~{digest(text)[:8]}"
 
 
-def _sent_keys(headers: Mapping[str, str]) -> list[str]:
+def _sent_keys(headers: Mapping[str, str], path_key: str | None = None) -> list[str]:
     scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-    keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key"), path_key and unquote(path_key))
     return [key.strip() for key in keys if key]
 
 

@@ -1,8 +1,9 @@
 """An answer that the sidecar gives itself, and the wording of those that the core decides on."""
 
-from datetime import datetime, time, timedelta
+import time
 
 from sidecar.core.ticket import Denial, Reason
+from sidecar.proxy.days import next_midnight
 
 
 class Refusal(Exception):
@@ -28,13 +29,12 @@ def refusal_for(denial: Denial, outage: str) -> Refusal:
             message = f"rate limit reached ({limit.rule}: {rate}); try again in {wait:.1f} s"
             return Refusal(429, "rate_limited", message, wait)
         case Denial(Reason.QUOTA, _, charge) if charge:
-            limit, now = charge.limit, datetime.now()
-            midnight = datetime.combine(now.date() + timedelta(days=1), time()).astimezone()
+            limit, midnight = charge.limit, next_midnight()
             message = (
                 f"the daily quota of {limit.capacity:,.0f} {limit.unit} ({limit.rule}) is spent, counting requests "
                 f"that are waiting; it resets at {midnight:%Y-%m-%d %H:%M %Z}"
             )
-            return Refusal(429, "quota_spent", message, midnight.timestamp() - now.timestamp(), final=True)
+            return Refusal(429, "quota_spent", message, midnight.timestamp() - time.time(), final=True)
         case Denial(Reason.FULL):
             message = "the queue is full and you have the most waiting; send fewer at once, or try again later"
             return Refusal(503, "queue_full", message, later)

@@ -16,6 +16,7 @@ from sidecar.proxy.identity import digest
 from sidecar.proxy.refusal import Refusal
 from sidecar.proxy.relay import refuse
 from sidecar.service import metrics, paths
+from sidecar.service.recorder import Recorder
 from sidecar.service.reload import Reloader
 from sidecar.service.status import Status
 
@@ -26,12 +27,13 @@ class Endpoints:
         proxy: Proxy,
         status: Status,
         meters: metrics.Metrics,
+        recorder: Recorder,
         reloader: Reloader,
         token: str,
         extras: Callable[[], dict[str, Any]],
     ) -> None:
         self._proxy, self._status, self._metrics, self._extras = proxy, status, meters, extras
-        self._reloader = reloader
+        self._recorder, self._reloader = recorder, reloader
         self._token_digest = digest(token)
 
     def routes(self) -> list[web.RouteDef]:
@@ -71,12 +73,14 @@ class Endpoints:
     async def _scrape(self, request: web.Request) -> web.StreamResponse:
         if not self._proxy.settings.admin.public_metrics and not self._is_admin(request):
             return _unauthorized()
+        self._recorder.flush()
         return web.Response(body=self._metrics.render(), headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _overview(self, request: web.Request) -> web.Response:
         limit = request.query.get("limit", "")
         if limit and not (limit.isdecimal() and len(limit) < 10):
             return _json({"error": "limit must be a whole number"}, 400)
+        self._recorder.flush()
         return _json(await self._status.overview(int(limit) if limit else None) | self._extras())
 
     async def _cancel(self, request: web.Request) -> web.Response:

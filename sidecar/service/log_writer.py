@@ -13,7 +13,6 @@ from sidecar.service import log_formats, systemd
 from sidecar.service.log_formats import Event
 
 BACKLOG = 20_000
-BATCH_SECONDS = 0.02
 # Of one warning, this many are written in each window, and the rest are counted.
 FLOOD_LINES, FLOOD_WINDOW = 20, 10.0
 
@@ -51,7 +50,6 @@ class LogWriter:
     def _run(self) -> None:
         while True:
             self._wake.wait(FLOOD_WINDOW if self._warnings else None)
-            time.sleep(BATCH_SECONDS)
             self._wake.clear()
             closing = self._closing
             with suppress(OSError):  # the reader has gone

@@ -14,6 +14,7 @@ from aiohttp import web
 from sidecar import __version__
 from sidecar.config.settings import Settings
 from sidecar.config.values import Address
+from sidecar.protocol.routes import MODEL_ROUTES
 from sidecar.proxy import headers
 from sidecar.proxy.exchange import Record
 from sidecar.proxy.handler import Proxy
@@ -23,6 +24,7 @@ from sidecar.service import listener, logs, state, systemd
 from sidecar.service.endpoints import Endpoints
 from sidecar.service.metrics import Metrics
 from sidecar.service.pauses import Collector
+from sidecar.service.recorder import Recorder
 from sidecar.service.reload import Reloader, Source
 from sidecar.service.status import Status
 from sidecar.service.usage import Usage
@@ -46,10 +48,12 @@ HANDLER_ARGS = {
 class Server:
     def __init__(self, settings: Settings, source: Source, session: aiohttp.ClientSession) -> None:
         self._folder = state.folder()
-        self.proxy = Proxy(settings, session, self._record)
+        self.recorder = Recorder()
+        self.proxy = Proxy(settings, session, self.recorder.add)
         self.status = Status(self.proxy)
         self.metrics = Metrics(self.proxy)
         self.usage = Usage(self._folder / state.USAGE, self.proxy.gate.scheduler.quotas)
+        self.recorder.readers += [logs.request, self.metrics.add, self.status.add, self._add_usage]
         self.reloader = Reloader(source, self.proxy)
         self.metrics.add_gauge("usage_store_ok", "1 while usage is being stored", lambda: not self.usage.problem)
         self.metrics.add_gauge("config_ok", "1 if the file as saved is in force", lambda: not self.reloader.problem)
@@ -57,9 +61,12 @@ class Server:
 
     def application(self) -> web.Application:
         app = web.Application(handler_args=HANDLER_ARGS)
-        own = Endpoints(self.proxy, self.status, self.metrics, self.reloader, self._admin_token(), self._health)
+        own = Endpoints(
+            self.proxy, self.status, self.metrics, self.recorder, self.reloader, self._admin_token(), self._health
+        )
         app.add_routes(own.routes())
-        app.router.add_route("*", "/{path:(?s:.*)}", self.proxy.handle, expect_handler=defer_continue)
+        for path in (*MODEL_ROUTES, "/{path:(?s:.*)}"):  # the last takes all; the others are only found faster
+            app.router.add_route("*", path, self.proxy.handle, expect_handler=defer_continue)
         app.on_response_prepare.append(headers.drop_defaults)
         return app
 
@@ -94,16 +101,14 @@ class Server:
             await asyncio.sleep(0.1)  # a connection that was just accepted has yet to send its request
             await proxy.drain()
             await runner.cleanup()
+            self.recorder.flush()
             self.usage.stop()
             if cluster:
                 await cluster.flush()
             for task in tasks:
                 task.cancel()
 
-    def _record(self, record: Record) -> None:
-        logs.request(record)
-        self.metrics.add(record)
-        self.status.add(record)
+    def _add_usage(self, record: Record) -> None:
         self.usage.add(record, self.proxy.settings.prices.get(record.model))
 
     def _health(self) -> dict[str, Any]:

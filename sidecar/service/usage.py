@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 from collections.abc import Iterable
-from datetime import date
 from pathlib import Path
 
 import structlog
@@ -11,6 +10,7 @@ import structlog
 from sidecar.config.settings import Price
 from sidecar.core.limits import AccountId, Limit
 from sidecar.core.quotas import Quotas
+from sidecar.proxy.days import today
 from sidecar.proxy.exchange import UNKNOWN_MODEL, Record
 from sidecar.proxy.waiting import event_or_timeout
 from sidecar.service.usage_file import Row, UsageFile
@@ -37,7 +37,7 @@ class Usage:
         self._stopping = asyncio.Event()
 
     async def restore(self, limits: Iterable[Limit]) -> None:
-        self._day = date.today().isoformat()
+        self._day = today()
         self._quotas.turn_to(self._day)
         sizes = {(limit.rule, limit.unit): limit.capacity for limit in limits if limit.rate is None}
         try:
@@ -52,7 +52,7 @@ class Usage:
     def add(self, record: Record, price: Price | None) -> None:
         if not record.ran:
             return
-        if (day := date.today().isoformat()) != self._day:
+        if (day := today()) != self._day:
             self._day, self._rows_today = day, set()
         caller, model, report = (record.caller, record.model if record.model_exists else UNKNOWN_MODEL, record.report)
         if len(self._rows_today) < ROWS_A_DAY or record.is_configured:
@@ -84,7 +84,7 @@ class Usage:
 
     async def flush(self) -> None:
         quotas = self._quotas
-        quotas.turn_to(date.today().isoformat())
+        quotas.turn_to(today())
         if not self._unwritten and not quotas.changed:
             return
         sums, self._unwritten = self._unwritten, {}

@@ -49,7 +49,9 @@ listen ollama
     server gpu {upstream} maxconn {slots}
 """
 LITELLM = """
-model_list: [{{model_name: "qwen3:32b", litellm_params: {{model: "openai/qwen3:32b", api_base: "{upstream}/v1", api_key: x}}}}]
+model_list:
+  - model_name: "qwen3:32b"
+    litellm_params: {{model: "openai/qwen3:32b", api_base: "{upstream}/v1", api_key: x}}
 """
 
 

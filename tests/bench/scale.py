@@ -34,9 +34,7 @@ async def pace():
         ollama.always = lambda request: (starts.append(time.perf_counter()), ollama.simulate(request))[1]
         served = sum(one.status == 200 for one in await asyncio.gather(*(sidecar.post() for _ in range(150))))
     even = sum(0.04 <= later - earlier <= 0.06 for earlier, later in pairwise(starts)) / 149
-    print(
-        f"leakRate 20: {served} of 150 served, {even:.0%} of gaps within 20% of 50 ms, in {starts[-1] - starts[0]:.2f} s"
-    )
+    print(f"leakRate 20: {served} of 150 served, {even:.0%} of gaps 40 to 60 ms, in {starts[-1] - starts[0]:.2f} s")
 
 
 async def held():
@@ -111,9 +109,7 @@ async def main(count=1_000_000):
     raise_file_limit()
     await pace()
     await held()
-    print(
-        f"The core's cost for a request: {cost_at_depth(1000):.0f} us at 1,000 waiting, {cost_at_depth(10_000):.0f} at 10,000"
-    )
+    print(f"The core, a request: {cost_at_depth(1000):.0f} us at 1,000 waiting, {cost_at_depth(10_000):.0f} at 10,000")
     await identities(int(count))
 
 

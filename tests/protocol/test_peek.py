@@ -154,7 +154,9 @@ def test_a_form_names_its_model_unless_the_query_does():
 
 def test_pictures_are_not_priced_as_text():
     picture = base64.b64encode(random.Random(0).randbytes(3 << 20)).decode()
-    assert ask(messages=[{"content": "what is this?", "images": [picture]}]).work.prompt_bytes < 100_000
+    assert ask(messages=[{"content": "what is this?", "images": [picture]}]).work.prompt_bytes < 9000
+    for padding in range(4080, 4100):  # wherever the picture begins, it is not cut in the middle of an escape
+        assert peek(CHAT, b'{"x":"%b\\u00e9%b","model":"a"}' % (b" " * padding, picture[:30_000].encode())).is_plain
     assert ask(messages=[{"content": "a long text " * 100_000}]).work.prompt_bytes > 1_200_000
 
 
