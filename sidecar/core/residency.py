@@ -1,6 +1,6 @@
 """Which models are loaded, and which cannot be loaded together. The second is learned from evictions."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 from sidecar.core.ticket import Runner, Ticket
 
@@ -37,12 +37,12 @@ class Residency:
         """The ticket was answered or has ended, so the next look at the upstream shows what its load did."""
         self._load_is_over |= ticket is self.loading
 
-    def observe(self, present: Set[str] | None, in_use: Set[str]) -> None:
+    def observe(self, present: Set[str] | None, running: Iterable[Ticket]) -> None:
         """Take in the upstream's list of loaded models, or None if it gave none."""
         if present is None:
             self.loading = None
             return
-        gone = self.loaded.keys() - present - in_use
+        gone = self.loaded.keys() - present
         if self.loading:
             newcomer = self.loading.line.runner.weights
             for evicted in gone - {newcomer}:
@@ -51,4 +51,10 @@ class Residency:
             if newcomer in present or self._load_is_over:
                 self.loading = None
         self._exclusive -= {(one, other) for one in present for other in present}
-        self.loaded = {weights: self.loaded.get(weights) for weights in (self.loaded.keys() - gone) | present}
+        self.loaded = {weights: self.loaded.get(weights) for weights in present}
+        for ticket in running:
+            runner = ticket.line.runner
+            if runner.weights in gone:
+                self.loaded[runner.weights] = runner
+                if ticket.answered is None and not self.loading:  # it was pushed out, and must be loaded again
+                    self.loading, self._load_is_over, ticket.loads = ticket, False, True

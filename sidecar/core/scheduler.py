@@ -6,7 +6,7 @@ to call it again. The live proxy and the replay in virtual time drive it in the 
 
 from collections import OrderedDict
 from collections.abc import Iterable, Set
-from itertools import count
+from itertools import chain, count
 from math import inf
 from typing import NamedTuple
 
@@ -113,7 +113,7 @@ class Scheduler:
         self.dispatcher.exit(ticket, now)
 
     def observe(self, loaded: Set[str] | None) -> None:
-        self.gpu.residency.observe(loaded, {runner.weights for runner in self.gpu.running})
+        self.gpu.residency.observe(loaded, chain(*self.gpu.running.values()))
 
     def upstream_is_back(self) -> None:
         if self.breaker.away:  # it may have been restarted to change OLLAMA_NUM_PARALLEL

@@ -8,7 +8,7 @@ import time
 from tests.support.real_ollama import EMBEDDER, MODEL
 
 WORDS = "the queue holds each request until a slot is free and then sends it on to be answered in order".split()  # noqa: SIM905
-CONTEXT_WORDS, AGENT_TOKENS = 1000, 8
+CONTEXT_WORDS, AGENT_TOKENS = 600, 8
 
 
 def prose(words):
@@ -32,7 +32,7 @@ class Client:
     def count(self, caller, tokens, stream=True, **headers):
         """A request that generates exactly this many tokens: the model goes on counting."""
         body = {"model": MODEL, "prompt": "1, 2, 3, 4, 5,", "raw": True, "stream": stream}
-        return self.post(caller, "/api/generate", body | {"options": {"num_predict": tokens}}, **headers)
+        return self.post(caller, "/api/generate", body | {"options": {"num_predict": tokens, "repeat_penalty": 1}}, **headers)
 
     async def agent(
         self, caller, turns, path="/api/chat", stream=True, gap=0.1, words=CONTEXT_WORDS, model=MODEL, **options
@@ -91,7 +91,7 @@ def chat_among_agents(client):
 
 
 def chat_behind_background(client):
-    return _first_token_during(client, client.count("batch", 400, stream=False, **{"X-Priority": "background"}), 0.5)
+    return _first_token_during(client, client.count("batch", 340, stream=False, **{"X-Priority": "background"}), 0.5)
 
 
 async def long_over_short(client):

@@ -7,6 +7,8 @@ from itertools import groupby
 import pytest
 
 from sidecar.core.interruption import MOST_INTERRUPTIONS
+from sidecar.core.scheduler import Policy, Scheduler
+from sidecar.core.ticket import Runner, Ticket
 from sidecar.simulation.engine import Profile
 from tests.support.virtual import BACKGROUND, INTERACTIVE, World, now, run, virtual
 
@@ -84,6 +86,17 @@ async def test_alternating_models_are_grouped(callers):
     results = await asyncio.gather(*(world.ask(caller, model="ab"[n % 2]) for n, caller in enumerate(callers)))
     assert world.engine.loads <= 4
     assert max(result.wait for result in results) < 30
+
+
+def test_a_clash_is_learned_even_if_the_evicted_model_has_a_request_under_way():
+    scheduler, first, second = Scheduler(Policy()), Ticket("x", Runner("a")), Ticket("y", Runner("b"))
+    scheduler.gpu.residency.installed = {"a", "b"}
+    scheduler.observe({"a"})
+    for ticket in (first, second):
+        scheduler.submit(ticket, 0)
+        assert scheduler.step(0) == [ticket]
+    scheduler.observe({"b"})  # the second overtook the first inside Ollama
+    assert (scheduler.gpu.residency.clash(first.runner, second.runner), first.loads) == (True, True)
 
 
 @virtual
