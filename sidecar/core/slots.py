@@ -41,8 +41,8 @@ class Slots:
             return True
         if light or self._contended < FIRST_TRIAL:
             return False
-        if inside == self.count:
-            return work < SHORT_REQUEST * inside
+        if inside < 2 * self.count:  # one for each slot, since requests that began together end together
+            return work / inside * self.count < SHORT_REQUEST
         return work < PIPELINE_SECONDS and inside < self.count + PIPELINE_DEPTH
 
     def spare_sent(self) -> None:
