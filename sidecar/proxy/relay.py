@@ -74,8 +74,9 @@ async def relay(exchange: Exchange, answer: Answer, on_end: Callable[[Exchange, 
     if not whole and meter and not meter.ends_with_error:
         await response.write(chunk)
         raise Refusal(502, "upstream_failed", _CUT_SHORT)
-    await response.write_eof(chunk)
+    # Before the last write: a client that has seen the closing record may have hung up already.
     exchange.status, exchange.outcome = upstream.status, outcome if whole else "upstream_error"
+    await response.write_eof(chunk)
     return response
 
 

@@ -122,7 +122,7 @@ class Server:
 
             cluster = Cluster(self.proxy, self._folder)
         except ModuleNotFoundError as error:
-            log.error("cluster.url needs an extra: pip install 'ollama-sidecar[valkey]'", missing=error.name)
+            log.error("cluster.url needs an extra: pip install '.[valkey]' in the checkout", missing=error.name)
             raise SystemExit(2) from None
         self.metrics.add_gauge("cluster_up", "1 while limits are shared through Valkey", lambda: not cluster.problem)
         return cluster
