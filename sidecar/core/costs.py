@@ -10,6 +10,8 @@ from sidecar.core.ticket import Report, Ticket, Work
 BASE_BYTES = 100
 # In tokens it is less: the JSON around a message is about as long as the template that replaces it.
 TEMPLATE_BYTES = 20
+# A higher cap, such as a coding agent's 32,000, says no more about the answer's length than this one.
+TELLING_CAP = 1024
 
 
 class Ratio:
@@ -45,7 +47,7 @@ class Load:
         if work.max_tokens is None:
             self.uncapped += sign
         else:
-            self.capped_tokens += sign * work.max_tokens
+            self.capped_tokens += sign * min(work.max_tokens, TELLING_CAP)
 
 
 class Habit:
@@ -64,7 +66,7 @@ class Habit:
         if work.max_tokens is None:
             self.output.add(output_tokens)
         elif work.max_tokens:
-            self.cap_used.add(output_tokens, work.max_tokens)
+            self.cap_used.add(output_tokens, min(work.max_tokens, TELLING_CAP))
 
 
 class Speed:
@@ -121,10 +123,7 @@ class Costs:
     def output_tokens(self, load: Load, weights: str, habit: Habit) -> float:
         everyone = self.speed(weights).everyone
         output = habit.output if habit.output.known else everyone.output
-        capped = load.capped_tokens * habit.cap_used.value
-        if not habit.cap_used.known:  # a huge cap says little about the answer's length
-            capped = min(capped, 1024 * load.prompt_bytes / BASE_BYTES)
-        return load.uncapped * output.value + capped
+        return load.uncapped * output.value + load.capped_tokens * habit.cap_used.value
 
     def prompt_tokens(self, work: Work, weights: str) -> int:
         return round((work.prompt_bytes + TEMPLATE_BYTES) * self.speed(weights).tokens_per_byte.value)

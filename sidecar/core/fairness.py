@@ -7,7 +7,9 @@ Lanes come before counts. Each priority has one for light callers and, after it,
 A lane that has been passed over for AGEING GPU seconds goes first once, so nothing starves.
 """
 
-from sidecar.core.containers import Ranking, Recent
+from collections import OrderedDict
+
+from sidecar.core.containers import Ranking
 from sidecar.core.costs import Habit, Load
 from sidecar.core.rhythm import Rhythm
 from sidecar.core.ticket import Priority, Runner, Ticket
@@ -57,7 +59,7 @@ class FairQueue:
         self.slack = 60.0  # how far counts may stray from the floor before that is held against them
         self.lines: dict[Line, None] = {}  # those with tickets
         self._present: dict[tuple[str, Priority], Flow] = {}
-        self._absent: Recent[tuple[str, Priority], Flow] = Recent(IDLE_FLOWS)
+        self._absent: OrderedDict[tuple[str, Priority], Flow] = OrderedDict()
         self._floor = [0.0 for _ in Priority]
         self._lanes: list[dict[Runner, Ranking[Line]]] = [{} for _ in LANES]
         self._passed_over = [0.0 for _ in LANES]
@@ -112,7 +114,9 @@ class FairQueue:
         flow.left, flow.last_cost = now, ticket.gpu_seconds
         if not flow.present:
             key = (ticket.caller, ticket.priority)
-            self._absent.remember(key, self._present.pop(key))
+            self._absent[key] = self._present.pop(key)
+            if len(self._absent) > IDLE_FLOWS:
+                self._absent.popitem(last=False)[1].lines.clear()  # they point back to it, which would keep it alive
 
     def add(self, ticket: Ticket) -> None:
         ticket.line.tickets.put(ticket, ticket.serial)

@@ -35,7 +35,10 @@ class Gpu:
     def has_room(self, ticket: Ticket, may_be_spare: bool) -> bool:
         runner, loading = ticket.line.runner, self.residency.loading
         if loading and loading.line.runner != runner and runner.weights in self.residency.installed:
-            return False
+            # While the load waits for another model's answer, one that is loaded and idle is not in its way.
+            is_idle = runner not in self.running and not self.residency.needs_load(runner)
+            if not is_idle or not self.running.keys() - {loading.line.runner}:
+                return False
         if not self.running:
             return True
         if self.in_the_way(runner):

@@ -102,6 +102,14 @@ class Limiter:
                 due = max(due, account.due(charge, ahead))
         return due - now
 
+    def debt_seconds(self, ticket: Ticket, now: float) -> float:
+        """How long until its token budgets have made good what others overspent. Its own excess does not count."""
+        seconds = 0.0
+        for charge in ticket.charges:
+            if charge.limit.unit == "tokens" and charge.limit.rate and (account := self.accounts.get(charge.account)):
+                seconds = max(seconds, account.bucket.reaches(min(0.0, account.bucket.capacity - charge.amount)) - now)
+        return seconds
+
     def settle(self, ticket: Ticket, tokens: int | None, now: float) -> None:
         """Correct each bucket to what was really used. `tokens` is None for a request that never ran."""
         for charge in ticket.charges:

@@ -22,6 +22,8 @@ from sidecar.core.quotas import Quotas
 from sidecar.core.ticket import Denial, Reason, Report, Runner, State, Ticket
 from sidecar.core.waiting_room import WaitingRoom
 
+DEBT_RECHECK = 1.0  # a reload or a refund may end a debt sooner
+
 
 class Policy(NamedTuple):
     leak_rate: float | None = None
@@ -59,7 +61,7 @@ class Scheduler:
         self.limiter.retune(limits, now)
 
     def submit(self, ticket: Ticket, now: float) -> None:
-        ticket.serial, ticket.arrived, ticket.depth = next(self._serials), now, self.room.depth
+        ticket.serial, ticket.arrived, ticket.depth = ticket.serial or next(self._serials), now, self.room.depth
         self.price(ticket)
         ticket.denial = self.quotas.denial(ticket) or self.limiter.denial(ticket, now)
         if ticket.denial:
@@ -187,8 +189,7 @@ class Scheduler:
                 return inf if self.breaker.probing else self.breaker.next_probe
             match self.dispatcher.choose(now):
                 case Start(ticket, in_order):
-                    if denial := self.quotas.denial(ticket):  # those before it used more than was guessed
-                        self._deny(ticket, denial, now)
+                    if self._is_over_budget(ticket, now):
                         continue
                     if not self._pace.take(now):
                         return self._pace.next_start
@@ -206,6 +207,18 @@ class Scheduler:
                 case pause:
                     return pause.until
         return inf
+
+    def _is_over_budget(self, ticket: Ticket, now: float) -> bool:
+        """It was admitted on a guess. If those before it have used more, it is denied or waits out the debt."""
+        if denial := self.quotas.denial(ticket):
+            self._deny(ticket, denial, now)
+            return True
+        if (rest := min(self.limiter.debt_seconds(ticket, now), DEBT_RECHECK)) > 0.001:
+            self.dispatcher.queue.remove(ticket)
+            ticket.state, ticket.in_debt = State.RESTING, True
+            ticket.debt_seconds += rest
+            self._resting.put(ticket, now + rest)
+        return rest > 0.001
 
     def _run(self, ticket: Ticket) -> None:
         ticket.state = State.RUNNING
@@ -225,7 +238,7 @@ class Scheduler:
         self.room.add(ticket)
 
     def _requeue(self, ticket: Ticket) -> None:
-        ticket.state = State.QUEUED
+        ticket.state, ticket.in_debt = State.QUEUED, False
         self.dispatcher.queue.add(ticket)
 
     def _deny(self, ticket: Ticket, denial: Denial, now: float) -> None:

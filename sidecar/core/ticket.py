@@ -20,7 +20,7 @@ class State(Enum):
     NEW = auto()
     HELD = auto()  # by one of its caller's own buckets
     QUEUED = auto()  # behind other requests
-    RESTING = auto()  # between a failed attempt and the next
+    RESTING = auto()  # out of the queue for a moment: after a failed attempt, or in its caller's debt
     RUNNING = auto()
     DONE = auto()
 
@@ -88,6 +88,8 @@ class Ticket:
 
     arrived: float = 0.0
     admitted: float | None = None  # past its buckets
+    in_debt: bool = False
+    debt_seconds: float = 0.0
     sent: float = 0.0
     started: float | None = None  # holding a slot
     answered: float | None = None  # the upstream's first byte
@@ -116,9 +118,15 @@ class Ticket:
         """Each priority has two lanes, and the one for light callers comes first."""
         return 2 * self.priority + (not self.light)
 
+    @property
+    def is_waiting(self) -> bool:
+        """Here, or as a spare inside the upstream."""
+        return self.spare or self.state not in (State.RUNNING, State.DONE)
+
     def waited(self, now: float) -> float:
         return (now if self.started is None else self.started) - self.arrived
 
     def held(self, now: float) -> float:
         """The part of the wait that is due to its caller's own limits."""
-        return (now if self.admitted is None else self.admitted) - self.arrived
+        admission = (now if self.admitted is None else self.admitted) - self.arrived
+        return min(admission + self.debt_seconds, self.waited(now))

@@ -9,6 +9,7 @@ _NAME = re.compile(
     rf"(?:(?:(?:[^/]*://)?(?P<host>[a-z0-9_][a-z0-9_.:-]{{0,349}})/)?(?P<namespace>{_PART})/)?"
     rf"(?P<model>{_PART})(?::(?P<tag>{_PART}))?"
 )
+_FOREIGN_NAME = re.compile(r"[a-z0-9_./@:+-]{0,199}[a-z0-9]")  # as other servers name theirs
 _LONGEST_NAME = 1024
 
 
@@ -31,7 +32,7 @@ def _parse(text: str) -> ModelName:
     if colon and suffix in ("cloud", "local"):
         text = base
     if not (match := _NAME.fullmatch(text)):
-        return ModelName("")
+        return ModelName(text if _FOREIGN_NAME.fullmatch(text) else "")
     host, namespace = match["host"] or "registry.ollama.ai", match["namespace"] or "library"
     prefix = f"{host}/{namespace}/".removeprefix("registry.ollama.ai/library/").removeprefix("registry.ollama.ai/")
     return ModelName(f"{prefix}{match['model']}:{match['tag'] or 'latest'}", cloud)

@@ -46,11 +46,11 @@ class Admission:
 
     async def enter(self, exchange: Exchange, model: str, *, elsewhere: bool = False) -> Ticket:
         """Queue the request for a model, in place of any that it was queued for before."""
-        if exchange.ticket:
-            exchange.earlier_wait = exchange.waited(self._gate.clock())
-            self._gate.release(exchange.ticket)
-        ticket = exchange.ticket = self.ticket_for(exchange, model, elsewhere=elsewhere)
-        exchange.model = model
+        ticket = self.ticket_for(exchange, model, elsewhere=elsewhere)
+        if earlier := exchange.ticket:
+            exchange.earlier_wait, ticket.serial = exchange.waited(self._gate.clock()), earlier.serial  # and its place
+            self._gate.release(earlier)
+        exchange.ticket, exchange.model = ticket, model
         self._gate.scheduler.quotas.turn_to(today())
         if self.consult and any(charge.limit.rate is None for charge in ticket.charges):
             await self.consult(ticket)

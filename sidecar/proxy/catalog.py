@@ -2,7 +2,9 @@
 
 import asyncio
 import re
+import time
 from contextlib import suppress
+from datetime import datetime
 from typing import TypeVar
 
 import msgspec
@@ -35,10 +37,16 @@ class Model(msgspec.Struct):
     size: int = 0
     size_vram: int = 0
     context_length: int = 0
+    expires_at: datetime | None = None
+
+
+class _Offer(msgspec.Struct):
+    id: str
 
 
 class _Listing(msgspec.Struct):
     models: list[Model] | None = None
+    data: list[_Offer] = []  # in OpenAI's shape
 
 
 class _Details(msgspec.Struct):
@@ -55,13 +63,14 @@ class Catalog:
         self._gate = gate
         self._variants: dict[str, tuple[str, dict[str, float]]] = {}  # name: its weights, its Modelfile's options
         self._details: dict[str, tuple[tuple[str, ...], dict[str, float]]] = {}  # by digest
+        self._offered: set[str] = set()  # by an upstream that is not Ollama
         self._proven: Recent[str, None] = Recent(256)
         self._look_now, self._list_now = asyncio.Event(), asyncio.Event()
         self._looking: asyncio.Task[None] | None = None
-        gate.on_load = self._look_now.set
+        gate.on_load = self.look_soon
 
     def exists(self, model: str) -> bool:
-        return model in self.installed or model in self._proven
+        return model in self.installed or model in self._offered or model in self._proven
 
     def prove(self, model: str) -> None:
         """It gave an answer. For an upstream with no list of models, that is the only way to know."""
@@ -80,6 +89,9 @@ class Catalog:
 
     def slots(self, model: Model) -> int:
         return self._gate.scheduler.gpu.slot_count(self.runner(parse_model(model.name).name, ()))
+
+    def look_soon(self) -> None:
+        self._look_now.set()
 
     def refresh(self) -> None:
         self._list_now.set()
@@ -115,7 +127,11 @@ class Catalog:
             self._look_now.clear()
             await self.look()
             pause = WHILE_AWAY if not self.answers else WHILE_LOADING if scheduler.gpu.residency.loading else AT_REST
-            await event_or_timeout(self._look_now, pause)
+            # A model that expired unseen would seem to have been pushed out by the next one that loads.
+            expiries = (model.expires_at.timestamp() - time.time() for model in self.loaded if model.expires_at)
+            await event_or_timeout(
+                self._look_now, min([pause, *(left + WHILE_LOADING for left in expiries if left > 0)])
+            )
 
     async def _watch_installed(self) -> None:
         while True:
@@ -138,6 +154,8 @@ class Catalog:
             self.answers = False
             if isinstance(error, Unreachable):
                 scheduler.breaker.unreachable(error.message, self._gate.clock())
+        if listing and self.upstream.speaks_only_openai:
+            self._offered, listing = {parse_model(offer.id).name for offer in listing.data}, None
         self.loaded = listing.models or [] if listing else []
         names = (parse_model(model.name).name for model in self.loaded)
         scheduler.observe({self.runner(name, ()).weights for name in names} if listing else None)

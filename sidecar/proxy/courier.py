@@ -5,13 +5,13 @@ import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from aiohttp import ClientResponse
-
 from sidecar.core.ticket import Ticket
 from sidecar.protocol.fields import Body
+from sidecar.proxy.catalog import Catalog
 from sidecar.proxy.exchange import Awaiting, Exchange
 from sidecar.proxy.gate import Gate, Recalled
 from sidecar.proxy.headers import Headers, for_upstream
+from sidecar.proxy.identity import revoked
 from sidecar.proxy.upstream import Answer, Dropped, Unreachable, Upstream
 
 FIRST_BACKOFF = 0.25
@@ -21,70 +21,91 @@ MOST_DROPS = 3
 
 
 class Courier:
-    def __init__(self, gate: Gate, upstream: Upstream) -> None:
+    def __init__(self, gate: Gate, catalog: Catalog) -> None:
         self._gate = gate
-        self._upstream = upstream
+        self._catalog = catalog
+        self._breaker = gate.scheduler.breaker
 
     async def deliver(self, exchange: Exchange, ticket: Ticket, body: Body | None) -> Answer:
-        gate, breaker, upstream, drops = self._gate, self._gate.scheduler.breaker, self._upstream, 0
+        upstream = self._catalog.upstream
         while True:
             try:
-                answer = await self.attempt(exchange, ticket, upstream, for_upstream(exchange), body)
+                with exchange.interrupts:
+                    try:
+                        answer = await self.attempt(exchange, ticket, upstream, for_upstream(exchange), body)
+                    except (Unreachable, Dropped) as error:
+                        delay = await self._after_break(exchange, ticket, error)
+                    else:
+                        failed = answer.response.status in exchange.settings.upstream.retry_on
+                        if not failed or (pause := await self._after_status(exchange, ticket, answer)) is None:
+                            self._gate.answered(ticket, healthy=not failed)
+                            return answer
+                        answer.response.close()
+                        delay = pause
+                self._gate.retry(ticket, delay)
             except Recalled:
-                continue
-            except Unreachable as error:
-                breaker.unreachable(error.message, gate.clock())
-                gate.on_load()
-                if not exchange.settings.upstream.outage_wait:
-                    raise
-                gate.retry(ticket, 0.0)  # the breaker holds it, in its old place
-                continue
-            except Dropped as error:
-                drops += 1
-                breaker.failed(ticket.caller, error.message, gate.clock())
-                if drops >= MOST_DROPS or exchange.retries >= exchange.settings.upstream.retries:
-                    error.final = True
-                    raise
-                delay: float | None = _backoff(exchange.retries) if drops > 1 else 0.0
-            else:
-                if answer.response.status not in exchange.settings.upstream.retry_on:
-                    gate.answered(ticket)
-                    return answer
-                cause = f"the upstream at {upstream.url} answers {answer.response.status}"
-                breaker.failed(ticket.caller, cause, gate.clock())
-                if (delay := _delay(exchange, answer.response)) is None:
-                    gate.answered(ticket, healthy=False)
-                    return answer
-                answer.response.close()
-            exchange.retries += 1
-            gate.retry(ticket, delay or 0.0)
+                pass
 
     async def attempt(
         self, exchange: Exchange, ticket: Ticket, upstream: Upstream, headers: Headers, body: Body | None
     ) -> Answer:
-        with exchange.interrupts:
+        exchange.was_delivered = False
+        exchange.expect(None)
+        if (key := exchange.caller.key) and key.sha256 not in exchange.settings.auth.by_digest:
+            raise revoked(exchange.request)
+        await self._gate.turn(ticket, exchange.interrupts)
+        exchange.was_delivered = True
+        exchange.expect(Awaiting.UPSTREAM)
+        return await upstream.send("POST", exchange.target, headers, body)
+
+    async def _after_break(self, exchange: Exchange, ticket: Ticket, error: Unreachable | Dropped) -> float:
+        """How long to wait before the next attempt. Raises `error` if there is to be none."""
+        settings, was_away = exchange.settings.upstream, self._breaker.away
+        if isinstance(error, Unreachable):
             exchange.was_delivered = False
-            exchange.expect(None)
-            await self._gate.turn(ticket, exchange.interrupts)
-            exchange.was_delivered = True
-            exchange.expect(Awaiting.UPSTREAM)
-            try:
-                return await upstream.send("POST", exchange.target, headers, body)
-            except Unreachable:
-                exchange.was_delivered = False
-                raise
+            self._breaker.unreachable(error.message, self._gate.clock())
+            self._catalog.look_soon()
+        elif not await self._is_outage(ticket, error.message) or not was_away:
+            exchange.drops += 1
+            if exchange.drops >= MOST_DROPS or exchange.retries >= settings.retries:
+                error.final = True
+                raise error
+            exchange.retries += 1
+            return _backoff(exchange.retries - 1) if exchange.drops > 1 else 0.0
+        if not settings.outage_wait:
+            raise error
+        return 0.0  # the breaker holds it, in its old place
+
+    async def _after_status(self, exchange: Exchange, ticket: Ticket, answer: Answer) -> float | None:
+        """How long to wait before the next attempt, or None if the client is to have this answer."""
+        settings, asked = exchange.settings.upstream, 0.0
+        cause = f"the upstream at {self._catalog.upstream.url} answers {answer.response.status}"
+        try:
+            if await self._is_outage(ticket, cause) and settings.outage_wait:
+                return 0.0
+        except BaseException:
+            answer.response.close()
+            raise
+        if text := answer.response.headers.get("Retry-After"):
+            with suppress(ValueError):
+                asked = float(text) if text[0].isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
+        if exchange.retries >= settings.retries or asked > max(settings.outage_wait, LONGEST_BACKOFF):
+            return None
+        exchange.retries += 1
+        return max(asked, _backoff(exchange.retries - 1))
+
+    async def _is_outage(self, ticket: Ticket, cause: str) -> bool:
+        """Behind a tunnel or a container's port, an upstream that is away still accepts connections.
+
+        If it cannot list its models either, the failure is not this request's, and costs it no retry.
+        """
+        await self._catalog.look()
+        if self._catalog.answers:
+            self._breaker.failed(ticket.caller, cause, self._gate.clock())
+        else:
+            self._breaker.unreachable(cause, self._gate.clock())
+        return not self._catalog.answers
 
 
 def _backoff(retries: int) -> float:
     return min(FIRST_BACKOFF * 2.0 ** min(retries, 16), LONGEST_BACKOFF) * random.uniform(0.5, 1.5)
-
-
-def _delay(exchange: Exchange, response: ClientResponse) -> float | None:
-    """How long to wait before the next attempt, or None if there is to be none."""
-    settings, asked = exchange.settings.upstream, 0.0
-    if header := response.headers.get("Retry-After"):
-        with suppress(ValueError):
-            asked = float(header) if header[0].isdigit() else parsedate_to_datetime(header).timestamp() - time.time()
-    if exchange.retries >= settings.retries or asked > max(settings.outage_wait, LONGEST_BACKOFF):
-        return None
-    return max(asked, _backoff(exchange.retries))

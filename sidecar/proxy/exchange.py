@@ -89,6 +89,7 @@ class Exchange:
     ticket: Ticket | None = None
     earlier_wait: float = 0.0  # under tickets that were given up
     retries: int = 0
+    drops: int = 0
     was_delivered: bool = False
 
     response: web.StreamResponse | None = None  # once its headers have gone out
@@ -116,7 +117,11 @@ class Exchange:
         return None
 
     def waited(self, now: float) -> float:
-        return self.earlier_wait + (self.ticket.waited(now) if self.ticket else 0.0)
+        if not (ticket := self.ticket):
+            return 0.0
+        # Only a stream shows that it was still waiting after it was sent ahead. Any other may have been generating.
+        ends_when_sent = ticket.started is not None and not self.ask.streams
+        return self.earlier_wait + (ticket.sent - ticket.arrived if ends_when_sent else ticket.waited(now))
 
     def record(self, now: float, model_exists: bool) -> Record:
         caller, ticket = self.caller, self.ticket
@@ -139,7 +144,7 @@ class Exchange:
             depth=ticket.depth,
             forecast=ticket.forecast,
             wait=self.waited(now),
-            own_limit_wait=ticket.held(now),
+            own_limit_wait=min(ticket.held(now), self.waited(now)),
             load_wait=ticket.load_seconds,
             gpu_seconds=ticket.gpu_seconds,
             wasted_seconds=ticket.wasted_seconds,

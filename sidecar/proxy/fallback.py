@@ -8,6 +8,7 @@ from sidecar.protocol.fields import with_model
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.routes import Kind
 from sidecar.proxy.admission import Admission
+from sidecar.proxy.catalog import Catalog
 from sidecar.proxy.courier import Courier
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.gate import Gate
@@ -15,7 +16,6 @@ from sidecar.proxy.headers import for_stranger
 from sidecar.proxy.refusal import Refusal
 from sidecar.proxy.upstream import Answer, Upstream
 
-_CHECK_EVERY = 0.25
 # Not the caller's own limits, and not an operator's decision.
 _GROUNDS = ("queue_full", "waited_too_long", "upstream_away", "upstream_failed", "upstream_silent")
 
@@ -27,11 +27,11 @@ class Impatient(Exception):
 class Dispatch:
     """The way from a request to its answer, by the fallback if need be."""
 
-    def __init__(self, gate: Gate, admission: Admission, upstream: Upstream) -> None:
+    def __init__(self, gate: Gate, admission: Admission, catalog: Catalog) -> None:
         self._gate = gate
         self._admission = admission
-        self._courier = Courier(gate, upstream)
-        self._upstream = upstream
+        self._courier = Courier(gate, catalog)
+        self._session = catalog.upstream.session
 
     async def answer(self, exchange: Exchange) -> Answer:
         ticket = await self._admission.enter(exchange, exchange.ask.model)
@@ -50,19 +50,24 @@ class Dispatch:
             ticket = await self._admission.enter(exchange, exchange.ask.model)  # a slow answer beats none
             return await self._courier.deliver(exchange, ticket, exchange.body)
         except Refusal as refusal:
-            if refusal.outcome not in _GROUNDS:
+            if refusal.outcome not in _GROUNDS or ticket.admitted is None:
                 raise
         return await self._from_fallback(exchange, fallback)
 
     async def _deliver_in_time(self, exchange: Exchange, ticket: Ticket, fallback: Fallback) -> Answer:
         breaker, loop = self._gate.scheduler.breaker, asyncio.get_running_loop()
         patience = float("inf") if fallback.after_wait is None else fallback.after_wait
+        interval = min(max(patience / 4, 0.1), 1.0)
 
         def is_overdue() -> bool:
-            # A model behind the same breaker is no way around it.
-            blocked = bool(fallback.url) and breaker.holds([ticket.caller])
-            waited = max(ticket.forecast, ticket.waited(self._gate.clock()))
-            return ticket.state not in (State.RUNNING, State.DONE) and (blocked or waited > patience)
+            """Only the wait for the GPU counts: the fallback is no way around the caller's own limits."""
+            if ticket.state not in (State.QUEUED, State.RESTING) or ticket.in_debt:
+                return False
+            now = self._gate.clock()
+            own = ticket.held(now)
+            if max(0.0 if own else ticket.forecast, ticket.waited(now) - own) > patience:
+                return True
+            return bool(fallback.url) and breaker.holds([ticket.caller])  # a model here is behind it too
 
         timer: asyncio.TimerHandle
 
@@ -70,11 +75,11 @@ class Dispatch:
             nonlocal timer
             if is_overdue():
                 exchange.interrupts.throw(Impatient(), urgent=False)
-            timer = loop.call_later(_CHECK_EVERY, check)
+            timer = loop.call_later(interval, check)
 
         if is_overdue():
             raise Impatient
-        timer = loop.call_later(_CHECK_EVERY, check)
+        timer = loop.call_later(interval, check)
         try:
             return await self._courier.deliver(exchange, ticket, exchange.body)
         finally:
@@ -98,16 +103,13 @@ class Dispatch:
         assert exchange.body is not None
         body = with_model(exchange.body, fallback.to)
         exchange.fallback_from = exchange.ask.model
-        model = fallback.to if fallback.url and ":" not in fallback.to else parse_model(fallback.to).name
+        model = fallback.to if _is_service(fallback) else parse_model(fallback.to).name or fallback.to
         ticket = await self._admission.enter(exchange, model, elsewhere=bool(fallback.url))
         if not fallback.url:
             return await self._courier.deliver(exchange, ticket, body)
-        other = Upstream(self._upstream.session, fallback.url, fallback.api_key_env)
+        other = Upstream(self._session, fallback.url, fallback.api_key_env, is_stranger=True)
         answer = await self._courier.attempt(exchange, ticket, other, for_stranger(exchange), body)
         self._gate.answered(ticket)
-        if answer.response.status == 401:  # the caller's key never went there
-            answer.response.close()
-            raise other.refused_our_key()
         return answer
 
 
@@ -117,9 +119,13 @@ def _fallback_for(exchange: Exchange) -> Fallback | None:
     if route.kind is not Kind.GENERATES or not ask.is_plain or ask.only_loads:
         return None
     for fallback in exchange.settings.fallbacks:
-        if fallback.model == ask.model and (route.portable or not (fallback.url or "").endswith("/v1")):
+        if fallback.model == ask.model and (route.portable or not _is_service(fallback)):
             return fallback
     return None
+
+
+def _is_service(fallback: Fallback) -> bool:
+    return (fallback.url or "").endswith("/v1")
 
 
 def _is_failure(answer: Answer) -> bool:

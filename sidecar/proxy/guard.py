@@ -68,6 +68,13 @@ class Guard:
         if status == 403:
             message = f"the origin {printable(origin)} is not allowed; add it to Ollama's OLLAMA_ORIGINS"
             raise Refusal(403, "forbidden", message)
+        # A service that trusts any origin with a key, or a fallback, would let any page spend the sidecar's key.
+        if not exchange.settings.auth.keys and not _if_local(origin):
+            if self._upstream.has_our_key:
+                raise Refusal(403, "forbidden", f"a page on {printable(origin)} needs a key; list one in auth.keys")
+            if not status:
+                message = f"the upstream cannot be asked whether it allows {printable(origin)}; try again later"
+                raise Refusal(503, "upstream_away", message, 5.0)
         exchange.readable_by = readable_by
 
 

@@ -8,7 +8,6 @@ import aiohttp
 from aiohttp import web
 
 from sidecar.config.settings import Settings
-from sidecar.core.ticket import State
 from sidecar.protocol.routes import Kind, classify, split_key
 from sidecar.proxy import watchdog
 from sidecar.proxy.admission import Admission
@@ -18,7 +17,7 @@ from sidecar.proxy.fallback import Dispatch
 from sidecar.proxy.gate import Gate
 from sidecar.proxy.guard import Guard
 from sidecar.proxy.headers import for_upstream
-from sidecar.proxy.identity import Identifier, key_refusal
+from sidecar.proxy.identity import Identifier, revoked
 from sidecar.proxy.intake import Intake, upload
 from sidecar.proxy.keepalive import KeepAlive
 from sidecar.proxy.refusal import Refusal, shutting_down
@@ -39,7 +38,7 @@ class Proxy:
         self.guard = Guard(via, self.upstream)
         self._identifier = Identifier()
         self._intake = Intake()
-        self._dispatch = Dispatch(self.gate, self.admission, self.upstream)
+        self._dispatch = Dispatch(self.gate, self.admission, self.catalog)
         self._on_record = on_record
         self._drain_deadline = float("inf")
 
@@ -63,6 +62,8 @@ class Proxy:
             self.admission.settle(exchange, False)
             if exchange.route.kind is Kind.MANAGES:
                 self.catalog.refresh()
+            elif exchange.ask.unloads:
+                self.catalog.look_soon()
             self._on_record(exchange.record(self.gate.clock(), self.catalog.exists(exchange.model)))
 
     def identify(self, request: web.Request) -> Exchange:
@@ -99,7 +100,7 @@ class Proxy:
                 if key != old_key:
                     exchange.caller = exchange.caller._replace(key=key)
             elif old_key and _has_not_begun(exchange):
-                exchange.interrupts.throw(key_refusal(exchange.request, "this API key was revoked"))
+                exchange.interrupts.throw(revoked(exchange.request))
         limits_changed = (before.rate_limiting, before.auth) != (settings.rate_limiting, settings.auth)
         await self.admission.configure(settings, exchanges if limits_changed else ())
 
@@ -124,6 +125,4 @@ class Proxy:
 
 
 def _has_not_begun(exchange: Exchange) -> bool:
-    if ticket := exchange.ticket:
-        return ticket.spare or ticket.state not in (State.RUNNING, State.DONE)
-    return exchange.route.runs_model
+    return exchange.ticket.is_waiting if exchange.ticket else exchange.route.runs_model

@@ -103,10 +103,14 @@ class Identifier:
 
 def no_valid_key(request: web.Request, path_key: str | None) -> Refusal:
     tried = any(not clients.is_placeholder(key) for key in _sent_keys(request.headers, path_key))
-    return key_refusal(request, "this API key is not valid" if tried else "this server needs an API key")
+    return _key_refusal(request, "this API key is not valid" if tried else "this server needs an API key")
 
 
-def key_refusal(request: web.Request, problem: str) -> Refusal:
+def revoked(request: web.Request) -> Refusal:
+    return _key_refusal(request, "this API key was revoked")
+
+
+def _key_refusal(request: web.Request, problem: str) -> Refusal:
     # The ollama command hides a 401's message, and exits as if all were well.
     status = 403 if clients.is_ollama_command(request.headers) else 401
     return Refusal(status, "unauthorized", f"{problem}; {_HOW_TO_SEND}")

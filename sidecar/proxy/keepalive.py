@@ -70,4 +70,6 @@ class KeepAlive:
         remaining = self._gate.scheduler.forecast(exchange.ticket, now) if exchange.ticket else 0.0
         early["X-Queue-Remaining-Ms"] = str(round(remaining * 1000))
         exchange.is_stream = True
-        await begin(exchange, 200, None, headers.for_client(exchange, early, now))
+        fields = headers.for_client(exchange, early, now)
+        fields.popall("X-Fallback-Model", None)  # which model will answer is not yet certain
+        await begin(exchange, 200, None, fields)

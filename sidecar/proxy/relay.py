@@ -59,7 +59,7 @@ async def relay(exchange: Exchange, answer: Answer, on_end: Callable[[Exchange, 
             meter.feed(chunk)
         if content.at_eof():
             break
-        exchange.awaiting = Awaiting.READER
+        exchange.expect(Awaiting.READER)
         await response.write(chunk)
         exchange.expect(Awaiting.UPSTREAM)
         try:

@@ -41,7 +41,14 @@ def open_session() -> aiohttp.ClientSession:
 
 
 class Upstream:
-    def __init__(self, session: aiohttp.ClientSession, url: str, key_variable: str | None, via: str = "") -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        key_variable: str | None,
+        via: str = "",
+        is_stranger: bool = False,
+    ) -> None:
         self.url = url
         self.speaks_only_openai = url.endswith("/v1")
         self.session = session
@@ -49,6 +56,8 @@ class Upstream:
         self._via = via
         self._base = url.removesuffix("/v1")
         self._key = os.environ[key_variable].strip() if key_variable else None
+        self.has_our_key = bool(self._key)
+        self._is_stranger = is_stranger  # it never sees the caller's key
 
     async def send(
         self, method: str, target: str, headers: Headers, body: Body | AsyncIterator[bytes] | None
@@ -75,18 +84,15 @@ class Upstream:
         except aiohttp.ClientError:
             raise self.dropped() from None
         try:
-            if response.status == 401 and self._key:
-                raise self.refused_our_key()
+            if response.status == 401 and (self._key or self._is_stranger):
+                message = f"the upstream at {self.url} refused the sidecar's own key, not yours; check its apiKeyEnv"
+                raise Refusal(502, "upstream_failed", message, final=True)
             return Answer(response, await response.content.readany())
         except BaseException as error:
             response.close()
             if isinstance(error, aiohttp.ClientError):
                 raise self.dropped() from None
             raise
-
-    def refused_our_key(self) -> Refusal:
-        message = f"the upstream at {self.url} refused the sidecar's own key, not yours; check its apiKeyEnv"
-        return Refusal(502, "upstream_failed", message, final=True)
 
     def dropped(self) -> Dropped:
         message = f"the upstream at {self.url} failed before its answer was complete; see its log"

@@ -19,6 +19,9 @@ async def watch(exchanges: Iterable[Exchange]) -> None:
         await asyncio.sleep(SWEEP)
         now = time.monotonic()
         for exchange in [exchange for exchange in exchanges if exchange.awaiting]:
+            if exchange.ticket and exchange.ticket.is_waiting:  # a spare's silence is its wait
+                exchange.seen_progress = -1
+                continue
             if exchange.progress != exchange.seen_progress:
                 exchange.seen_progress, exchange.seen_at = exchange.progress, now
             if refusal := _overdue(exchange, now):

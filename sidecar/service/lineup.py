@@ -44,6 +44,10 @@ class Lineup:
         scheduler, gpu = self._scheduler, self._scheduler.gpu
         if ticket.state is State.HELD:
             return next(f"own limit ({c.limit.rule})" for c in ticket.charges if c.limit.rate and not c.paid)
+        if ticket.in_debt:
+            return next(
+                f"own limit ({c.limit.rule})" for c in ticket.charges if c.limit.rate and c.limit.unit == "tokens"
+            )
         if scheduler.breaker.holds([ticket.caller]):
             return "upstream away"
         if ticket.state is State.RESTING:

@@ -4,8 +4,9 @@ import gc
 import sys
 import time
 
-# A full collection takes a third of a second with 10,000 requests held, so it waits for a quiet moment.
-WHEN_IDLE, AT_THE_LATEST = 60.0, 3600.0
+# A full collection takes a third of a second with 10,000 requests held, so it waits until there are few.
+FEW_REQUESTS = 200
+USUALLY, AT_THE_LATEST = 30.0, 3600.0
 _NEVER = 10**9
 
 
@@ -16,7 +17,7 @@ class Collector:
         sys.setswitchinterval(0.001)  # how long a busy thread may keep the event loop waiting
         self._collected = time.monotonic()
 
-    def tick(self, is_idle: bool) -> None:
-        if time.monotonic() - self._collected > (WHEN_IDLE if is_idle else AT_THE_LATEST):
+    def tick(self, requests: int) -> None:
+        if time.monotonic() - self._collected > (USUALLY if requests <= FEW_REQUESTS else AT_THE_LATEST):
             gc.collect()
             self._collected = time.monotonic()

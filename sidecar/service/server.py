@@ -150,7 +150,7 @@ class Server:
         collector = Collector()
         while True:
             systemd.notify("WATCHDOG=1", f"STATUS={self.status.tick()}")
-            collector.tick(is_idle=not self.proxy.exchanges)
+            collector.tick(len(self.proxy.exchanges))
             await asyncio.sleep(1)
 
 

@@ -43,7 +43,6 @@ CASES = [
     Case("2 agents, 20 turns", w.agents(2, 20), charted=True),
     Case("3 agents as one caller, 10 turns, OpenAI", w.agents(3, 10, caller="team", path=OPENAI), charted=True),
     Case("2 agents, 20 turns, OpenAI, not streamed", w.agents(2, 20, path=OPENAI, stream=False)),
-    Case("2 agents, 10 turns, Anthropic, not streamed", w.agents(2, 10, path=ANTHROPIC, stream=False)),
     Case("2 agents, 20 turns, Anthropic", w.agents(2, 20, path=ANTHROPIC), charted=True),
     Case("2 values of num_ctx, 10 turns", w.agents(2, 10, CONTEXTS), charted=True),
     Case("2 models, 10 turns", w.agents(2, 10, MODELS), one_model=True, charted=True),

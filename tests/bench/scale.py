@@ -110,7 +110,8 @@ async def main(count=1_000_000):
     await pace()
     await held()
     print(f"The core, a request: {cost_at_depth(1000):.0f} us at 1,000 waiting, {cost_at_depth(10_000):.0f} at 10,000")
-    await identities(int(count))
+    if int(count):
+        await identities(int(count))
 
 
 if __name__ == "__main__":

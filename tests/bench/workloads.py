@@ -8,7 +8,7 @@ import time
 from tests.support.real_ollama import EMBEDDER, MODEL
 
 WORDS = "the queue holds each request until a slot is free and then sends it on to be answered in order".split()  # noqa: SIM905
-CONTEXT_WORDS, AGENT_TOKENS = 600, 8
+CONTEXT_WORDS, AGENT_TOKENS = 400, 8
 
 
 def prose(words):
@@ -32,7 +32,9 @@ class Client:
     def count(self, caller, tokens, stream=True, **headers):
         """A request that generates exactly this many tokens: the model goes on counting."""
         body = {"model": MODEL, "prompt": "1, 2, 3, 4, 5,", "raw": True, "stream": stream}
-        return self.post(caller, "/api/generate", body | {"options": {"num_predict": tokens, "repeat_penalty": 1}}, **headers)
+        return self.post(
+            caller, "/api/generate", body | {"options": {"num_predict": tokens, "repeat_penalty": 1}}, **headers
+        )
 
     async def agent(
         self, caller, turns, path="/api/chat", stream=True, gap=0.1, words=CONTEXT_WORDS, model=MODEL, **options
@@ -83,11 +85,11 @@ async def _first_token_during(client, work, after):
 
 
 def chat_behind_flood(client):
-    return _first_token_during(client, flood(40, 32)(client), random.uniform(1, 1.5))
+    return _first_token_during(client, flood(40, 16)(client), random.uniform(1, 1.5))
 
 
 def chat_among_agents(client):
-    return _first_token_during(client, agents(3, 4)(client), random.uniform(7, 9))
+    return _first_token_during(client, agents(3, 5)(client), random.uniform(6, 7))
 
 
 def chat_behind_background(client):

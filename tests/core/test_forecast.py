@@ -61,3 +61,15 @@ async def test_it_includes_reloads():
         await world.ask("warm-up", model=model)
     _, _, last = await asyncio.gather(world.ask("x"), world.ask("y", model="b"), world.ask("z", priority=BACKGROUND))
     assert last.ticket.forecast == pytest.approx(last.ticket.waited(0), rel=0.1)
+
+
+@virtual
+async def test_an_agents_huge_cap_is_not_taken_at_face_value():
+    world = World(Profile(load_seconds=0))
+    await world.ask("agent", 100)
+    agent = world.send("agent", 32_000, "x" * 8000)
+    await asyncio.sleep(0.1)
+    chat = world.send("chat")
+    await asyncio.sleep(0.1)
+    assert world.results[-1].ticket.forecast < 60
+    await asyncio.gather(agent, chat)

@@ -1,12 +1,15 @@
 """Order, pace and room, in virtual time. `direct` is first come, first served: it must fail what the queue passes."""
 
 import asyncio
+import gc
 from itertools import pairwise
 
 import pytest
 
+from sidecar.core.fairness import IDLE_FLOWS
 from sidecar.core.limits import Charge, Limit
-from sidecar.core.ticket import Reason
+from sidecar.core.scheduler import Policy, Scheduler
+from sidecar.core.ticket import Reason, Runner, Ticket
 from sidecar.simulation.engine import Profile
 from tests.support.virtual import BACKGROUND, EMBEDDER, INTERACTIVE, World, now, virtual
 
@@ -179,3 +182,40 @@ async def test_a_cached_prompt_is_charged_what_it_took():
     world = World(loaded())
     cold, warm = [await world.ask("a", 1, "x" * 80_000) for _ in range(2)]
     assert (cold.ticket.gpu_seconds > 18, warm.ticket.gpu_seconds < 0.1) == (True, True)
+
+
+@virtual
+async def test_a_token_budget_holds_a_batch_that_was_admitted_on_low_guesses():
+    world, budget = World(Profile(load_seconds=0, output_rate=4000), slots=1), Limit("global", "tokens", 9000, 150)
+    results = await asyncio.gather(
+        *(world.ask("a", 4000, capped=False, charges=[Charge(budget, "a")]) for _ in range(30))
+    )
+    assert now() == pytest.approx((29 * 4000 - 9000) / 150, rel=0.02)
+    assert results == sorted(results, key=lambda result: result.ended)
+    assert results[-1].ticket.held(now()) > 0.9 * results[-1].wait
+
+
+@virtual
+async def test_an_embedder_does_not_wait_for_another_models_load_to_get_its_turn():
+    world = World()
+    await world.ask("x", 0, model=EMBEDDER)
+    long = world.send("x", 3500)
+    await asyncio.sleep(10)
+    other = world.send("y", model="b")
+    await asyncio.sleep(10)
+    assert (await world.ask("z", 0, model=EMBEDDER)).wait < 0.1
+    await asyncio.gather(long, other)
+
+
+def test_a_forgotten_caller_is_freed_without_the_garbage_collector():
+    scheduler = Scheduler(Policy())
+    gc.collect()
+    gc.disable()
+    try:
+        for index in range(IDLE_FLOWS + 500):
+            scheduler.submit(ticket := Ticket(f"once{index}", Runner("a")), index)
+            scheduler.step(index)
+            scheduler.release(ticket, index)
+        assert gc.collect() < 100
+    finally:
+        gc.enable()

@@ -4,6 +4,7 @@ import socket
 import time
 
 import pytest
+from aiohttp import web
 
 from sidecar.simulation.engine import Profile
 from sidecar.simulation.ollama import EMBEDDER, OTHER_MODEL
@@ -186,3 +187,45 @@ async def test_an_openai_upstream_gets_our_key_and_its_401_is_not_the_callers(st
 
     code, _, error = await command("serve", "--config", sidecar.config)
     assert (code, "UPSTREAM_KEY is not set" in error) == (2, True)
+
+
+@pytest.mark.parametrize("away", [streams(then="drop"), answers(502)], ids=["tunnel", "reverse proxy"])
+async def test_an_upstream_that_is_away_behind_an_open_port_costs_no_retries(start, ollama, away):
+    sidecar, simulate = await start("upstream: {retries: 1}"), ollama.simulate
+    ollama.simulate = away
+    held = [sidecar.send(headers=user(name)) for name in "ab"]
+    await until(lambda: len(ollama.seen) >= 4)
+    ollama.simulate = simulate
+    assert [(await response).status for response in held] == [200, 200]
+
+
+async def test_the_fallback_is_no_way_around_a_callers_own_limit(start, elsewhere):
+    limit = 'rateLimiting: {models: [{name: "qwen3:32b", rate: 0.001}]}\nqueue: {maxWait: 0.7}'
+    sidecar = await start(fallback(elsewhere.url, "0") + limit)
+    assert ([(await sidecar.post()).status for _ in range(2)], elsewhere.seen) == ([200, 503], [])
+
+
+async def test_a_request_that_was_sent_ahead_does_not_share_the_deadline_of_the_one_before(start, ollama):
+    sidecar = await start("queue: {maxRun: 2}")
+    await asyncio.gather(*(sidecar.post(chat(10)) for _ in range(4)))
+    ollama.profile.output_rate = 4
+    slow = sidecar.send(chat(100))
+    await sidecar.reaches(1, 0)
+    innocent = sidecar.send(chat(1, text="other"))
+    await sidecar.reaches(2, 0)
+    assert ((await slow).status, (await innocent).status) == (504, 200)
+
+
+async def test_no_web_page_can_spend_the_upstreams_key(start, ollama):
+    ollama._preflight = lambda request: web.Response(headers={"Access-Control-Allow-Origin": "*"})
+    sidecar = await start("upstream: {apiKeyEnv: UPSTREAM_KEY}", env={"UPSTREAM_KEY": "ours"})
+    origins = ("https://other.test", "http://localhost:3000")
+    assert [(await sidecar.post(headers={"Origin": origin})).status for origin in origins] == [403, 200]
+
+
+async def test_a_model_that_an_openai_upstream_lists_gets_keep_alive_whatever_its_name(start, ollama):
+    ollama.simulate = answers(200, b'{"data":[{"id":"/models/Q@4.gguf"}]}')
+    ollama.always = streams(then="hang")
+    sidecar = await start("queue: {keepAliveAfter: 0.1}", upstream=f"{ollama.url}/v1")
+    async with sidecar.http.post("/v1/chat/completions", json=chat(model="/models/Q@4.gguf", stream=True)) as response:
+        assert await response.content.readline() == b": keepalive\n"

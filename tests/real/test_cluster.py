@@ -255,7 +255,7 @@ async def test_only_a_cluster_needs_the_package(start, tmp_path):
     assert "cluster" not in await (await alone.http.get("/metrics", headers=alone.admin)).text()
 
     for url, env, problem in (
-        (f"valkey://127.0.0.1:{free_port()}", without, "ollama-sidecar[valkey]"),
+        (f"valkey://127.0.0.1:{free_port()}", without, ".[valkey]"),
         ("valkey://127.0.0.1:port", {}, "cluster.url"),
     ):
         (config := tmp_path / "cluster.yaml").write_text(f"cluster: {{url: '{url}'}}")

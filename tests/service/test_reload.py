@@ -3,6 +3,7 @@ import signal
 
 from tests.support import raw
 from tests.support.process import bearer, chat, command, key_entry, until
+from tests.support.upstream import answers
 
 
 def limited(rate, burst=1):
@@ -123,3 +124,18 @@ async def test_stopping_ends_an_answer_that_outlasts_the_drain_timeout(start):
     await sidecar.reaches(1, 0)
     sidecar.process.terminate()
     assert (b"restarting" in await endless, await sidecar.process.wait()) == (True, 0)
+
+
+async def test_a_revoked_keys_request_is_not_tried_again(start, ollama):
+    sidecar, go = await start(with_keys("alice", "bob")), asyncio.Event()
+
+    async def fails_late(request):
+        await go.wait()
+        return await answers(503)(request)
+
+    ollama.script.append(fails_late)
+    running = sidecar.send(headers=bearer("alice-secret"))
+    await sidecar.reaches(1, 0)
+    await sidecar.reconfigure(with_keys("bob"))
+    go.set()
+    assert ((await running).status, len(ollama.seen)) == (401, 1)
