@@ -16,7 +16,6 @@ from sidecar.proxy.upstream import Answer, Dropped, Unreachable, Upstream
 
 FIRST_BACKOFF = 0.25
 LONGEST_BACKOFF = 8.0
-# A request under which the upstream dies may be what kills it.
 MOST_DROPS = 3
 
 
@@ -54,18 +53,20 @@ class Courier:
         if (key := exchange.caller.key) and key.sha256 not in exchange.settings.auth.by_digest:
             raise revoked(exchange.request)
         await self._gate.turn(ticket, exchange.interrupts)
-        exchange.was_delivered = True
+        exchange.was_delivered, exchange.sent_in_outage = True, self._breaker.away
         exchange.expect(Awaiting.UPSTREAM)
         return await upstream.send("POST", exchange.target, headers, body)
 
     async def _after_break(self, exchange: Exchange, ticket: Ticket, error: Unreachable | Dropped) -> float:
         """How long to wait before the next attempt. Raises `error` if there is to be none."""
-        settings, was_away = exchange.settings.upstream, self._breaker.away
+        settings = exchange.settings.upstream
         if isinstance(error, Unreachable):
             exchange.was_delivered = False
             self._breaker.unreachable(error.message, self._gate.clock())
             self._catalog.look_soon()
-        elif not await self._is_outage(ticket, error.message) or not was_away:
+        else:
+            await self._is_outage(ticket, error.message)
+        if isinstance(error, Dropped) and not exchange.sent_in_outage:  # it may be what killed the upstream
             exchange.drops += 1
             if exchange.drops >= MOST_DROPS or exchange.retries >= settings.retries:
                 error.final = True
@@ -81,7 +82,7 @@ class Courier:
         settings, asked = exchange.settings.upstream, 0.0
         cause = f"the upstream at {self._catalog.upstream.url} answers {answer.response.status}"
         try:
-            if await self._is_outage(ticket, cause) and settings.outage_wait:
+            if (await self._is_outage(ticket, cause) or exchange.sent_in_outage) and settings.outage_wait:
                 return 0.0
         except BaseException:
             answer.response.close()

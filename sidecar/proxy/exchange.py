@@ -91,6 +91,7 @@ class Exchange:
     retries: int = 0
     drops: int = 0
     was_delivered: bool = False
+    sent_in_outage: bool = False
 
     response: web.StreamResponse | None = None  # once its headers have gone out
     is_stream: bool = False  # so an error can still be sent, as a record
