@@ -57,6 +57,9 @@ class Proxy:
             return await refuse(exchange, refusal)
         except ConnectionError:  # writing to a client that has left
             return exchange.response or web.Response(status=exchange.status)
+        except Exception:
+            exchange.status, exchange.outcome = 500, "internal_error"
+            raise
         finally:
             del self.exchanges[exchange]
             self.admission.settle(exchange, False)

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import logging
 import random
 import sys
 import time
@@ -65,6 +66,7 @@ async def patient(sidecar, dice, seen):
 
 
 async def main(seconds=600):
+    logging.disable()  # the scripted upstream's complaints about connections that were cut on purpose
     dice, seen, end = random.Random(0), Counter(), time.monotonic() + float(seconds)
     profile = Profile(prompt_rate=50_000, output_rate=2000, load_seconds=0.05, parallel=2)
     async with ScriptedOllama(profile) as ollama, peers.sidecar(ollama.url, config(dice)) as sidecar:

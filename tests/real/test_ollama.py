@@ -63,9 +63,9 @@ async def test_the_clients_get_the_same_embeddings_and_descriptions(start, real)
             native.embed(EMBEDDER, ["one", "and two"]).embeddings,
             native.embeddings(EMBEDDER, "one").embedding,
             compatible.embeddings.create(model=EMBEDDER, input=["one", "and two"]),
-            sorted(native.list().models, key=lambda model: model.model),  # Ollama breaks ties of date at random
+            native.list(),
             native.show(TERSE).template,
-            sorted(compatible.models.list().data, key=lambda model: model.id),
+            compatible.models.list().data,
             real_clients.ollama_command(url, "run", EMBEDDER, "one"),
         )
 

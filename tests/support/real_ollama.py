@@ -83,6 +83,7 @@ class RealOllama:
                 paths = [path for pattern in _FILES for path in folder.glob(pattern)]
                 recipe["files"] = {str(path.relative_to(folder)): client.create_blob(path) for path in paths}
             client.create(name, **recipe)
+            time.sleep(1)  # Ollama lists the models of one second in random order
 
 
 def _download(repository):
