@@ -39,6 +39,7 @@ defaults
     log global
     option httplog
     option http-no-delay
+    option abortonclose
     timeout connect 5s
     timeout client 1h
     timeout server 1h
