@@ -8,6 +8,7 @@ import asyncio
 import base64
 import json
 import random
+import secrets
 import time
 from contextlib import AsyncExitStack
 from itertools import pairwise
@@ -21,10 +22,11 @@ from tests.support.process import Sidecar, bearer, chat, key_entry
 
 ROUNDS = 5
 APIS = {"Ollama": "/api/chat", "OpenAI": "/v1/chat/completions", "Anthropic": "/v1/messages"}
-HEADERS = {"Content-Type": "application/json", "X-User-ID": "alice", **bearer("bench-secret")}
+KEY_NAME = f"sk-{secrets.token_hex(24)}"  # LiteLLM insists on a strong key
+HEADERS = {"Content-Type": "application/json", "X-User-ID": "alice", **bearer(f"{KEY_NAME}-secret")}
 # Keys, a token budget, quotas and prices are on, besides the log, metrics and the store, which always are.
 CONFIG = f"""
-auth: {{keys: [{key_entry("bench", "manageModels: true, forwardsUsers: true")}]}}
+auth: {{keys: [{key_entry(KEY_NAME, "manageModels: true, forwardsUsers: true")}]}}
 rateLimiting: {{global: {{rate: 1e6, tokensPerMinute: 1e12, requestsPerDay: 1e12, tokensPerDay: 1e14}}}}
 prices: {{"qwen3:32b": {{input: 0.1, output: 0.42}}}}
 queue: {{slots: 16}}
@@ -142,7 +144,7 @@ async def main(options):
             "sidecar": await enter(peers.sidecar(upstream.url, CONFIG)),
         }
         if options.litellm:
-            servers["LiteLLM"] = await enter(peers.litellm(upstream.url, options.litellm))
+            servers["LiteLLM"] = await enter(peers.litellm(upstream.url, options.litellm, f"{KEY_NAME}-secret"))
         print("Memory at rest, MB:", ", ".join(f"{name} {Sidecar.memory(one):.0f}" for name, one in servers.items()))
         await cpu_table(http, servers, options.only)
         await first_byte(http, upstream, servers)

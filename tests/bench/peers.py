@@ -109,8 +109,8 @@ def haproxy(upstream, slots=1):
     return _serving(lambda port, path: (needs.program("haproxy"), "-db", "-f", path), HAPROXY, **fields)
 
 
-def litellm(upstream, program):
-    env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False"}
+def litellm(upstream, program, key):
+    env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "LITELLM_MASTER_KEY": key}
     return _serving(
         lambda port, path: (program, "--config", path, "--host", "127.0.0.1", "--port", port),
         LITELLM,
