@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 from sidecar.cli import Failure, local
 from sidecar.cli.text import CUT
-from sidecar.protocol.text import escaped
-from sidecar.service import paths
+from sidecar.protocol.text import Json, escaped
+from sidecar.service.admin import urls
 
 
 def run(arguments: Namespace) -> None:
@@ -17,7 +17,7 @@ def run(arguments: Namespace) -> None:
         id = _whole(id, status)
     if not id.strip("."):
         raise Failure("ID: expected a request's id, as `status` shows it", 2)
-    code, _ = service.ask("DELETE", f"{paths.REQUESTS}/{quote(os.fsencode(id), safe='')}")
+    code, _ = service.ask("DELETE", f"{urls.REQUESTS}/{quote(os.fsencode(id), safe='')}")
     if code == 404:
         raise Failure(f"no request has the id {escaped(id)}; it may have ended. `status` lists the ids")
     if code != 200:
@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> None:
     print(f"Cancelled {id}.")
 
 
-def _whole(cut: str, status: local.Json) -> str:
+def _whole(cut: str, status: Json) -> str:
     ids: set[str] = {request["id"] for request in status["running"] + status["waiting"]}
     found = [id for id in ids if id.startswith(cut.removesuffix(CUT))]
     if len(found) > 1:

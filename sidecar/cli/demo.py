@@ -15,10 +15,11 @@ import aiohttp
 from aiohttp import web
 from rich.console import Console
 from rich.live import Live
+from rich.table import Column, Table
 from rich.text import Text
 
 from sidecar.cli import Failure, text
-from sidecar.service import state
+from sidecar.service import state_folder
 from sidecar.simulation.engine import Profile
 from sidecar.simulation.ollama import CHAT_MODEL, SimulatedOllama
 
@@ -97,10 +98,12 @@ async def _demo(console: Console) -> None:
         await _show(console, "Without the sidecar: first come, first served", direct, upstream)
         async with _sidecar(upstream) as url:
             await _show(console, "With the sidecar, and no configuration", proxied, url)
-    assert direct.first_word and proxied.first_word
-    console.print(f"\n{'(simulated GPU)':<26}{'without':>9}{'with':>9}", style="bold")
-    console.print(f"{'alice waited':<26}{direct.first_word:7.2f} s{proxied.first_word:7.2f} s")
-    console.print(f"{f'all {FLOOD + 1} answers took':<26}{direct.seconds:7.2f} s{proxied.seconds:7.2f} s")
+    assert direct.first_word
+    assert proxied.first_word
+    results = Table("(simulated GPU)", Column("without", justify="right"), Column("with", justify="right"), box=None)
+    results.add_row("alice waited", f"{direct.first_word:.2f} s", f"{proxied.first_word:.2f} s")
+    results.add_row(f"all {FLOOD + 1} answers took", f"{direct.seconds:.2f} s", f"{proxied.seconds:.2f} s")
+    console.print("", results)
     console.print(f"\nalice was answered {direct.first_word / proxied.first_word:.0f}x sooner; no request was refused.")
     console.print("To put it in front of your own Ollama: ollama-sidecar serve")
 
@@ -140,7 +143,7 @@ async def _sidecar(upstream: str) -> AsyncIterator[str]:
             stdout=asyncio.subprocess.DEVNULL,
         )
         try:
-            noted = Path(folder, state.ADDRESS)
+            noted = Path(folder, state_folder.ADDRESS)
             while not (noted.exists() and (address := noted.read_text().strip())):
                 if process.returncode is not None:
                     raise Failure("the proxy did not start")

@@ -12,11 +12,11 @@ from pathlib import Path
 from textwrap import indent
 from typing import NamedTuple
 
-from sidecar.cli import Failure, install_copy, install_ollama
-from sidecar.cli import install_paths as paths
-from sidecar.cli.install_ollama import Ollama, wait_for_answer
-from sidecar.cli.install_paths import CONFIG, OLLAMA, SERVICE, SOCKET
-from sidecar.cli.install_plan import Change, applied, output, require_root, systemctl, write
+from sidecar.cli import Failure
+from sidecar.cli.installer import ollama_service, package_copy, paths
+from sidecar.cli.installer.ollama_service import Ollama, wait_for_answer
+from sidecar.cli.installer.paths import CONFIG, OLLAMA, SERVICE, SOCKET
+from sidecar.cli.installer.plan import Change, applied, output, require_root, systemctl, write
 from sidecar.config.consistency import points_at_itself
 from sidecar.config.load import ConfigError, load
 from sidecar.config.values import Address
@@ -32,8 +32,8 @@ class Plan(NamedTuple):
 def run(arguments: Namespace) -> None:
     if not arguments.dry_run:
         require_root()
-    ollama = install_ollama.find()
-    upstream = install_ollama.new_address(ollama)
+    ollama = ollama_service.find()
+    upstream = ollama_service.new_address(ollama)
     notes = list(disagreements(CONFIG, ollama, upstream)) if os.path.lexists(CONFIG) else []
     plan = _plan(ollama, upstream)
     if arguments.dry_run:
@@ -65,7 +65,7 @@ def _plan(ollama: Ollama, upstream: Address) -> Plan:
         *write(paths.OLLAMA_ADDRESS, f"OLLAMA_HOST={upstream}\n"),
         *_unit(paths.OLLAMA_DROP_IN),
     ]
-    if not moves and not install_ollama.problem(upstream):  # an upgrade: the socket stays open, and models loaded
+    if not moves and not ollama_service.problem(upstream):  # an upgrade: the socket stays open, and models loaded
         restart = ["daemon-reload", f"restart {SERVICE}"]
         return Plan(changes, restart, [], restart)
     stop = f"stop {SOCKET} {SERVICE}"
@@ -75,10 +75,10 @@ def _plan(ollama: Ollama, upstream: Address) -> Plan:
 
 
 def _program() -> Iterator[Change]:
-    if paths.OWN_PACKAGE.resolve() != install_copy.SOURCE:
+    if paths.OWN_PACKAGE.resolve() != package_copy.SOURCE:
         if paths.PROGRAM.exists() and not paths.OWN_PACKAGE.is_dir():
             raise Failure(f"{paths.PROGRAM} is where the service's copy goes, and holds something else; move it away")
-        yield Change("copy the program to", paths.PROGRAM, install_copy.make, install_copy.describe())
+        yield Change("copy the program to", paths.PROGRAM, package_copy.make, package_copy.describe())
     if not os.path.lexists(paths.COMMAND):
         yield Change("link", paths.COMMAND, lambda new: new.symlink_to(paths.LAUNCHER), f"to {paths.LAUNCHER}")
 

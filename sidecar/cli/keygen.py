@@ -3,10 +3,10 @@
 import json
 import secrets
 from argparse import Namespace
-from hashlib import sha256
 
 from sidecar.cli import Failure
 from sidecar.config import values
+from sidecar.protocol.text import digest
 
 
 def run(arguments: Namespace) -> None:
@@ -17,5 +17,5 @@ def run(arguments: Namespace) -> None:
     key = f"osk_{secrets.token_hex(24)}"
     print(f"The key for {name}. It is stored nowhere, so pass it on now:\n\n  {key}\n")
     print("Add this to the configuration. Once any key is listed, every caller needs one.\n")
-    entry = f'{{name: {json.dumps(name, ensure_ascii=False)}, sha256: "{sha256(key.encode()).hexdigest()}"}}'
+    entry = f'{{name: {json.dumps(name, ensure_ascii=False)}, sha256: "{digest(key)}"}}'
     print(f"auth:\n  keys:\n    - {entry}")

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from sidecar.cli import Failure, install_paths
-from sidecar.service import paths, state
+from sidecar.cli import Failure
+from sidecar.cli.installer import paths
+from sidecar.protocol.text import Json
+from sidecar.service import state_folder
+from sidecar.service.admin import urls
 
 if TYPE_CHECKING:
     from sidecar.config.settings import Settings
-
-Json = dict[str, Any]
 
 TIMEOUT = 5.0
 
@@ -36,7 +37,7 @@ class Service(NamedTuple):
             raise Failure(f"no sidecar answers at {self.address}") from None
 
     def status(self, limit: int | None) -> Json:
-        code, body = self.ask("GET", paths.STATUS if limit is None else f"{paths.STATUS}?limit={limit}")
+        code, body = self.ask("GET", urls.STATUS if limit is None else f"{urls.STATUS}?limit={limit}")
         if code == 401:
             raise Failure(
                 f"the sidecar at {self.address} refused the admin token; "
@@ -50,7 +51,11 @@ class Service(NamedTuple):
 
 def folders() -> list[Path]:
     """Where state may be: the folder that was named, or else the user's own and then the systemd service's."""
-    return [state.folder()] if os.environ.get("STATE_DIRECTORY") else [state.folder(), state.SYSTEM_FOLDER]
+    return (
+        [state_folder.folder()]
+        if os.environ.get("STATE_DIRECTORY")
+        else [state_folder.folder(), state_folder.SYSTEM_FOLDER]
+    )
 
 
 def not_readable(folder: Path) -> Failure:
@@ -61,7 +66,7 @@ def connect(config: Path | None, limit: int | None) -> tuple[Service, Json]:
     """The first sidecar that answers, and its status. An address outlives its service, so each is tried."""
     settings = _load(config) if config else None
     problems: list[str] = []
-    for folder in folders()[-1:] if config == install_paths.CONFIG else folders():
+    for folder in folders()[-1:] if config == paths.CONFIG else folders():
         try:
             for service in _candidates(folder, settings):
                 try:
@@ -81,15 +86,15 @@ def _candidates(folder: Path, settings: "Settings | None") -> Iterator[Service]:
     if settings:
         listen = settings.server.listen
         # A file that sets no address leaves it to --listen or systemd, and the service has noted it.
-        noted = _read(folder / state.ADDRESS) if listen == type(settings.server)().listen else ""
+        noted = _read(folder / state_folder.ADDRESS) if listen == type(settings.server)().listen else ""
         variable = settings.admin.token_env
-        if token := _from_environment(variable) if variable else _read(folder / state.TOKEN):
+        if token := _from_environment(variable) if variable else _read(folder / state_folder.TOKEN):
             yield Service(noted or str(listen.reachable), token)
-    elif (address := _read(folder / state.ADDRESS)) and (token := _read(folder / state.TOKEN)):
+    elif (address := _read(folder / state_folder.ADDRESS)) and (token := _read(folder / state_folder.TOKEN)):
         yield Service(address, token)
         # Only now: the file is slow to load, and `status` must work while it is broken.
-        if folder == state.SYSTEM_FOLDER and install_paths.CONFIG.exists():
-            variable = _load(install_paths.CONFIG).admin.token_env
+        if folder == state_folder.SYSTEM_FOLDER and paths.CONFIG.exists():
+            variable = _load(paths.CONFIG).admin.token_env
             yield from [Service(address, _from_environment(variable))] if variable else []
 
 
@@ -101,10 +106,12 @@ def _read(path: Path) -> str:
 
 
 def _from_environment(variable: str) -> str:
-    if token := os.environ.get(variable, "").strip():
-        return token
-    shown = variable if variable.isupper() else "that it names"  # anything else may be the secret itself
-    raise Failure(f"admin.tokenEnv: the environment variable {shown} is not set; set it to the admin token")
+    from sidecar.config.load import ConfigError, secret  # slow to import, and seldom needed
+
+    try:
+        return secret("admin.tokenEnv", variable)
+    except ConfigError as error:
+        raise Failure(f"{error}; set it to the admin token") from None
 
 
 def _load(config: Path) -> "Settings":

@@ -12,13 +12,15 @@ from sidecar.config import values
 from sidecar.config.consistency import points_at_itself
 from sidecar.config.load import ConfigError, parse, read, require_secrets
 from sidecar.config.settings import Settings
-from sidecar.service import listener, logs
+from sidecar.service import listener
+from sidecar.service.log.setup import start_logging
 from sidecar.service.reload import Source
 from sidecar.service.server import serve
 
 
 def run(arguments: Namespace) -> None:
-    path, with_flags = arguments.config, partial(_with_flags, arguments)
+    path = arguments.config
+    with_flags = partial(_with_flags, arguments)
     try:
         content = read(path) if path else None
         settings = with_flags(Settings() if content is None else parse(content, str(path)))
@@ -30,7 +32,7 @@ def run(arguments: Namespace) -> None:
     except OSError as error:
         why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise Failure(f"cannot listen on {settings.server.listen}: {why}; choose another with --listen") from None
-    log_writer = logs.start()
+    log_writer = start_logging()
     try:
         uvloop.run(serve(settings, Source(path, content, with_flags), sockets))
     finally:

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Container, Sequence
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from sidecar.protocol.text import escaped
 
-GAP = "  "
 CUT = "…"
 _PIPED_WIDTH = 240
 
@@ -21,7 +21,7 @@ def console() -> Console:
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(escaped(text), style)
+    return Text(escaped(text), style, no_wrap=True)
 
 
 def duration(seconds: float) -> str:
@@ -34,17 +34,16 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
-def table(heads: Sequence[str], rows: Sequence[Sequence[Text]], width: int, right: Container[int] = ()) -> list[Text]:
+def table(
+    heads: Sequence[str], rows: Sequence[Sequence[Text]], console: Console, right: Container[int] = ()
+) -> list[Text]:
     """One line for the heads and one for each row. Where they do not fit, the widest columns are cut."""
-    lines = [[plain(head, "bold dim") for head in heads], *rows]
-    widths = [min(width, max(cell.cell_len for cell in column)) for column in zip(*lines, strict=True)]
-    for _ in range(sum(widths) + len(GAP) * (len(widths) - 1) - width):
-        widths[widths.index(max(widths))] = max(1, max(widths) - 1)
-    joined = []
-    for cells in lines:
-        for index, cell in enumerate(cells):
-            cell.truncate(widths[index], overflow="ellipsis")
-            cell.align("right" if index in right else "left", widths[index])
-        joined.append(line := Text(GAP).join(cells))
+    grid = Table(box=None, pad_edge=False, header_style="bold dim")
+    for index, head in enumerate(heads):
+        grid.add_column(plain(head), justify="right" if index in right else "left")
+    for cells in rows:
+        grid.add_row(*cells)
+    lines = [Text.assemble(*((part.text, part.style or "") for part in line)) for line in console.render_lines(grid)]
+    for line in lines:
         line.rstrip()
-    return joined
+    return lines

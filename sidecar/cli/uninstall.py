@@ -2,12 +2,11 @@
 
 from argparse import Namespace
 
-from sidecar.cli import install_ollama
-from sidecar.cli import install_paths as paths
-from sidecar.cli.install_ollama import is_running
-from sidecar.cli.install_paths import OLLAMA, SERVICE, SOCKET
-from sidecar.cli.install_plan import Change, applied, remove_if_empty, require_root, systemctl
-from sidecar.service.state import SYSTEM_FOLDER
+from sidecar.cli.installer import ollama_service, paths
+from sidecar.cli.installer.ollama_service import is_running
+from sidecar.cli.installer.paths import OLLAMA, SERVICE, SOCKET
+from sidecar.cli.installer.plan import Change, applied, remove_if_empty, require_root, systemctl
+from sidecar.service.state_folder import SYSTEM_FOLDER
 
 _DROP_INS = (paths.OLLAMA_DROP_IN, paths.OLLAMA_ADDRESS, paths.SERVICE_ADDRESSES, paths.SOCKET_ADDRESS)
 
@@ -28,7 +27,7 @@ def run(arguments: Namespace) -> None:
         remove_if_empty(path.parent)
     if is_running(OLLAMA):
         systemctl(f"restart {OLLAMA}")
-        install_ollama.wait_for_answer(address := install_ollama.find().address)
+        ollama_service.wait_for_answer(address := ollama_service.find().address)
         print(f"Ollama answers on {address.reachable} again.")
     with applied([Change("remove", path) for path in program]):  # last, because this may be running from it
         print(f"{paths.CONFIG.parent} and {SYSTEM_FOLDER} are kept.")

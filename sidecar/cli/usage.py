@@ -17,15 +17,15 @@ import msgspec
 from rich.cells import cell_len
 
 from sidecar.cli import Failure, local
-from sidecar.cli.text import GAP
 from sidecar.config.settings import spelled
 from sidecar.protocol.text import escaped
-from sidecar.service import state
-from sidecar.service.usage_file import Row, UsageFile
+from sidecar.service import state_folder
+from sidecar.service.usage.file import Row, UsageFile
 
 Rows = list[tuple[Any, ...]]  # in the order of Row's fields
 
 DEFAULT_DAYS = 30
+GAP = "  "
 _NAMES = 3  # the day, the caller and the model come before the figures
 _HEADS = ("DAY", "CALLER", "MODEL", "REQUESTS", "ESTIMATED", "TOKENS IN", "TOKENS OUT", "GPU s", "WAIT s", "COST")
 _FIGURES = ("d", "d", "d", "d", ".1f", ".1f", ".4f")
@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> None:
     since, path = _first_day(arguments.since), _find_file()
     gc.disable()  # a year is some 100,000s of rows, and none of them is garbage
     try:
-        with closing((file := UsageFile(path, writable=False)).db):
+        with closing(UsageFile(path, writable=False)) as file:
             rows = file.rows(since).fetchall()
     except sqlite3.Error as error:
         raise Failure(f"{path} cannot be read: {error}") from None
@@ -63,13 +63,13 @@ def _first_day(text: str | None) -> str:
 def _find_file() -> Path:
     for folder in local.folders():
         try:
-            (folder / state.USAGE).stat()
+            (folder / state_folder.USAGE).stat()
         except PermissionError:
             raise local.not_readable(folder) from None
         except OSError:
             continue
-        return folder / state.USAGE
-    raise Failure(f"there is no {state.USAGE} in {' or '.join(map(str, local.folders()))}; `serve` makes it")
+        return folder / state_folder.USAGE
+    raise Failure(f"there is no {state_folder.USAGE} in {' or '.join(map(str, local.folders()))}; `serve` makes it")
 
 
 def _as_json(rows: Rows) -> None:

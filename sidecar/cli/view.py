@@ -5,8 +5,8 @@ from math import ceil
 from rich.console import Console
 from rich.text import Text
 
-from sidecar.cli.local import Json
 from sidecar.cli.text import duration, plain, table
+from sidecar.protocol.text import Json
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 _BAR = 20
@@ -25,7 +25,7 @@ def render(address: str, status: Json, console: Console, height: int | None = No
         callers = max(1, min(callers, max(rows // 3, rows - requests)))
         requests = max(1, rows - callers)
     lines = head
-    for section in (_requests(status, requests, console.width), _callers(status, callers, console.width), advice):
+    for section in (_requests(status, requests, console), _callers(status, callers, console), advice):
         lines += [Text(), *section] if section else []
     return lines[:height]
 
@@ -64,7 +64,7 @@ def _notes(notes: list[str], label: str, style: str, console: Console) -> list[T
     return [line for text in texts for line in text.wrap(console, console.width)]
 
 
-def _requests(status: Json, most: int, width: int) -> list[Text]:
+def _requests(status: Json, most: int, console: Console) -> list[Text]:
     # Many slots must not hide everybody who waits.
     running = status["running"][: max(most - len(status["waiting"]), ceil(most / 2))]
     waiting = status["waiting"][: most - len(running)]
@@ -74,7 +74,7 @@ def _requests(status: Json, most: int, width: int) -> list[Text]:
         rows.append(_request(r, str(r["position"]), f"~{duration(r['estimatedWaitMs'] / 1000)}", r["reason"], style))
     if not rows:
         return []
-    lines = table(("#", "ID", "CALLER", "MODEL", "WAITED", "STARTS", "WHY"), rows, width, (0, 4, 5))
+    lines = table(("#", "ID", "CALLER", "MODEL", "WAITED", "STARTS", "WHY"), rows, console, (0, 4, 5))
     return lines + _more(len(status["running"]) + status["depth"] - len(rows))
 
 
@@ -91,7 +91,7 @@ def _request(request: Json, place: str, starts: str, why: str, style: str) -> li
     ]
 
 
-def _callers(status: Json, most: int, width: int) -> list[Text]:
+def _callers(status: Json, most: int, console: Console) -> list[Text]:
     most += status["callerCount"] == most + 1  # it takes no more room than "and 1 more"
     rows = [
         [
@@ -104,7 +104,7 @@ def _callers(status: Json, most: int, width: int) -> list[Text]:
     ]
     if not rows:
         return []
-    lines = table(("CALLER", "WAITING", "GPU TIME", "SHARE, LAST 5 MINUTES"), rows, width, (1, 2))
+    lines = table(("CALLER", "WAITING", "GPU TIME", "SHARE, LAST 5 MINUTES"), rows, console, (1, 2))
     return lines + _more(status["callerCount"] - len(rows))
 
 

@@ -19,6 +19,8 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from sidecar.config.consistency import contradictions
 from sidecar.config.settings import Settings, spelled
 
+LARGEST_FILE = 8 << 20
+DEEPEST_NESTING = 32
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 # What is typed here by mistake is likely to be a secret, so it is never repeated.
@@ -31,9 +33,13 @@ class ConfigError(Exception):
 
 def read(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(content) > LARGEST_FILE:
+        raise ConfigError(f"{path}: is larger than {LARGEST_FILE >> 20} MB; check that it is the right file")
+    return content
 
 
 def load(path: Path | None) -> Settings:
@@ -42,6 +48,7 @@ def load(path: Path | None) -> Settings:
 
 def parse(content: bytes, source: str = "configuration") -> Settings:
     try:
+        _check_depth(content, source)
         root = yaml.compose(content, yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
@@ -60,6 +67,28 @@ def parse(content: bytes, source: str = "configuration") -> Settings:
     return settings
 
 
+def _check_depth(content: bytes, source: str) -> None:
+    """libyaml builds its tree by recursion in C, where a stack that overflows ends the process."""
+    depth = 0
+    for event in yaml.parse(content, yaml.CSafeLoader):
+        if isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        if depth > DEEPEST_NESTING:
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise ConfigError(f"{source}, line {line}: nested too deeply; check the brackets and the indentation")
+
+
+def secret(setting: str, variable: str) -> str:
+    """The value of the environment variable that a setting names."""
+    value = os.environ.get(variable, "").strip()
+    if not value:
+        shown = variable if variable.isupper() else "that it names"  # anything else may be the secret itself
+        raise ConfigError(f"{setting}: the environment variable {shown} is not set")
+    return value
+
+
 def require_secrets(settings: Settings) -> None:
     """Only the process that serves needs them, so `check` does not ask."""
     named = {
@@ -68,9 +97,11 @@ def require_secrets(settings: Settings) -> None:
         "cluster.passwordEnv": settings.cluster.password_env,
     } | {f"fallbacks[{index}].apiKeyEnv": item.api_key_env for index, item in enumerate(settings.fallbacks)}
     for setting, variable in named.items():
-        if variable and not os.environ.get(variable, "").strip():
-            shown = variable if variable.isupper() else "that it names"  # anything else may be the secret itself
-            raise ConfigError(f"{setting}: the environment variable {shown} is not set; set it for the service")
+        try:
+            if variable:
+                secret(setting, variable)
+        except ConfigError as error:
+            raise ConfigError(f"{error}; set it for the service") from None
 
 
 @cache
@@ -92,17 +123,22 @@ def all_settings(section: Any = Settings, prefix: str = "") -> list[str]:
     return names
 
 
+_Entries = dict[str, tuple[Node, Node]]  # by name: the key and the value
+
+
 class _Reader:
     def __init__(self, source: str) -> None:
         self._source = source
         self.nodes: dict[str, Node] = {}
+        self._merged: dict[Node, _Entries] = {}  # so that merges of merges take no more time than they take room
 
     def error(self, node: Node, setting: str, problem: str) -> ConfigError:
         return ConfigError(f"{self._source}, line {node.start_mark.line + 1}: {setting or 'the file'}: {problem}")
 
     def read(self, kind: Any, node: Node, setting: str) -> Any:
         self.nodes[setting] = node
-        origin, arguments = get_origin(kind), get_args(kind)
+        origin = get_origin(kind)
+        arguments = get_args(kind)
         if origin is tuple:
             items = node.value if isinstance(node, SequenceNode) else [] if node.tag == _NULL else [node]
             return tuple(self.read(arguments[0], item, f"{setting}[{i}]") for i, item in enumerate(items))
@@ -126,7 +162,8 @@ class _Reader:
             raise self.error(node, setting, f"expected {expected}{found}") from None
 
     def _section(self, section: Any, node: Node, setting: str) -> Any:
-        known, values = schema(section), {}
+        known = schema(section)
+        values = {}
         for name, (key, value) in self._entries(node, setting).items():
             child = f"{setting}.{name}".lstrip(".")
             if name not in known:
@@ -146,16 +183,20 @@ class _Reader:
             table[parsed] = self.read(arguments[1], value, f"{setting}.{name}")
         return table
 
-    def _entries(self, node: Node, setting: str) -> dict[str, tuple[Node, Node]]:
+    def _entries(self, node: Node, setting: str, depth: int = 0) -> _Entries:
         if node.tag == _NULL:
             return {}
         if not isinstance(node, MappingNode) or not all(isinstance(key, ScalarNode) for key, _ in node.value):
             raise self.error(node, setting, "expected settings written as `name: value`, with a space after the colon")
-        merged: dict[str, tuple[Node, Node]] = {}
-        entries: dict[str, tuple[Node, Node]] = {}
+        if depth > DEEPEST_NESTING:
+            raise self.error(node, setting, "it is merged into itself, or too often over; remove a `<<`")
+        merged: _Entries = {}
+        entries: _Entries = {}
         for key, value in node.value:
-            if key.tag == _MERGE and value is not node:
-                merged |= self._entries(value, setting)
+            if key.tag == _MERGE:
+                if value not in self._merged:
+                    self._merged[value] = self._entries(value, setting, depth + 1)
+                merged |= self._merged[value]
             elif key.value in entries:
                 first = entries[key.value][0].start_mark.line + 1
                 raise self.error(key, setting, f"{key.value} is already set on line {first}; remove one")

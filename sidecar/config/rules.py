@@ -5,27 +5,23 @@ from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
-from sidecar.config.settings import RateLimiting, Rule
-from sidecar.core.limits import Limit
+from sidecar.config.settings import RateLimiting, Rule, Settings
+from sidecar.core.policy import REQUESTS, TOKENS, Policy, Quota, RateLimit
 
 # Only a guard against runaway loops.
-DEFAULT_RATE, DEFAULT_BURST = 100.0, 1000
+DEFAULT_RATE = 100.0
+DEFAULT_BURST = 1000
 
 
 class KeyedLimit(NamedTuple):
-    limit: Limit
+    limit: RateLimit | Quota
     key: str  # what it is counted by
 
     def __str__(self) -> str:
-        limit = self.limit
-        if limit.rate is None:
-            return f"{limit.capacity:,.0f} {limit.unit} a day by {self.key}"
-        size = (
-            f"{limit.capacity:,.0f} tokens a minute"
-            if limit.unit == "tokens"
-            else f"{limit.rate:g} requests a second, burst {limit.capacity:g},"
-        )
-        return f"{size} by {self.key}, {'rejects' if limit.rejects else 'holds'} when empty"
+        if isinstance(self.limit, Quota):
+            return f"{self.limit} by {self.key}"
+        comma = "," if self.limit.unit == REQUESTS else ""
+        return f"{self.limit}{comma} by {self.key}, {'rejects' if self.limit.rejects else 'holds'} when empty"
 
 
 class Rulebook:
@@ -39,33 +35,51 @@ class Rulebook:
             **{f"model:{rule.name}": rule for rule in settings.models},
             **{f"group:{rule.name}": rule for rule in settings.groups},
         }
-        self.rules = {name: _limits(name, rule) for name, rule in rules.items()} if settings.enabled else {}
+        self._rules = {name: _limits(name, rule) for name, rule in rules.items()} if settings.enabled else {}
+        limits = [keyed.limit for rule in self._rules.values() for keyed in rule]
+        self.rate_limits = tuple(limit for limit in limits if isinstance(limit, RateLimit))
+        self.quotas = tuple(limit for limit in limits if isinstance(limit, Quota))
         self.limits_for = lru_cache(maxsize=1024)(self._resolve)
 
-    @property
-    def limits(self) -> list[Limit]:
-        return [keyed.limit for rule in self.rules.values() for keyed in rule]
-
     def describe(self) -> list[str]:
-        return [f"{name}: {keyed}" for name, rule in self.rules.items() for keyed in rule] or ["none"]
+        return [f"{name}: {keyed}" for name, rule in self._rules.items() for keyed in rule] or ["none"]
 
     def _resolve(self, group: str | None, model: str, path: str) -> tuple[KeyedLimit, ...]:
-        names = ["global", f"route:{path}", f"model:{model}", *([f"group:{group}"] if group else [])]
-        by_kind = {
-            (keyed.limit.unit, keyed.limit.rate is None): keyed for name in names for keyed in self.rules.get(name, ())
-        }
+        general_to_specific = ["global", f"route:{path}", f"model:{model}"]
+        if group:
+            general_to_specific.append(f"group:{group}")
+        by_kind = {}
+        for name in general_to_specific:
+            for keyed in self._rules.get(name, ()):
+                by_kind[type(keyed.limit), keyed.limit.unit] = keyed
         return tuple(by_kind.values())
+
+
+def policy_for(settings: Settings) -> Policy:
+    rules = Rulebook(settings.rate_limiting)
+    return Policy(
+        leak_rate=settings.queue.leak_rate,
+        slots=settings.queue.slots,
+        capacity=settings.queue.capacity,
+        max_bytes=settings.queue.max_bytes,
+        max_wait=settings.queue.max_wait,
+        max_turn=settings.queue.max_turn,
+        outage_wait=settings.upstream.outage_wait,
+        rate_limits=rules.rate_limits,
+        quotas=rules.quotas,
+        shares_limits=bool(settings.cluster.url),
+    )
 
 
 def _limits(name: str, rule: Rule) -> list[KeyedLimit]:
     rejects = rule.when_empty == "reject"
-    limits = []
+    limits: list[RateLimit | Quota] = []
     if rule.rate:
-        limits.append(Limit(name, "requests", rule.burst or ceil(rule.rate), rule.rate, rejects))
+        limits.append(RateLimit(name, REQUESTS, rule.burst or ceil(rule.rate), rule.rate, rejects))
     if rule.tokens_per_minute:
-        limits.append(Limit(name, "tokens", rule.tokens_per_minute, rule.tokens_per_minute / 60, rejects))
+        limits.append(RateLimit(name, TOKENS, rule.tokens_per_minute, rule.tokens_per_minute / 60, rejects))
     if rule.requests_per_day:
-        limits.append(Limit(name, "requests", rule.requests_per_day))
+        limits.append(Quota(name, REQUESTS, rule.requests_per_day))
     if rule.tokens_per_day:
-        limits.append(Limit(name, "tokens", rule.tokens_per_day))
+        limits.append(Quota(name, TOKENS, rule.tokens_per_day))
     return [KeyedLimit(limit, rule.key) for limit in limits]

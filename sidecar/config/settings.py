@@ -7,8 +7,10 @@ from ipaddress import IPv4Network, IPv6Network
 from typing import Annotated as Parsed
 
 from sidecar.config import values as v
-from sidecar.core.scheduler import Policy
-from sidecar.core.ticket import Priority
+from sidecar.core.policy import Policy
+from sidecar.core.request import Priority
+
+_POLICY = Policy()  # the scheduler's own defaults
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Server:
 class Upstream:
     url: Parsed[str, v.url] = "http://127.0.0.1:11434"
     api_key_env: Parsed[str | None, v.variable] = None
-    outage_wait: Parsed[float, v.duration] = 60.0
+    outage_wait: Parsed[float, v.duration] = _POLICY.outage_wait
     retries: Parsed[int, v.count_or_zero] = 3
     retry_on: tuple[Parsed[int, v.status], ...] = (429, 502, 503, 504)
     silence_timeout: Parsed[float | None, v.positive_duration] = 3600.0
@@ -71,12 +73,12 @@ class RateLimiting:
 class Queue:
     leak_rate: Parsed[float | None, v.auto_or(v.positive)] = None
     slots: Parsed[int | None, v.auto_or(v.count)] = None
-    capacity: Parsed[int, v.count_or_zero] = 10_000
+    capacity: Parsed[int, v.count_or_zero] = _POLICY.capacity
     max_bytes: Parsed[int, v.size] = 1 << 30
     max_wait: Parsed[float | None, v.duration] = None
     max_run: Parsed[float | None, v.positive_duration] = None
     keep_alive_after: Parsed[float | None, v.positive_duration] = 25.0
-    max_turn: Parsed[float, v.duration] = 60.0
+    max_turn: Parsed[float, v.duration] = _POLICY.max_turn
 
 
 @dataclass(frozen=True)
@@ -137,19 +139,6 @@ class Settings:
     prices: Mapping[Parsed[str, v.model], Price] = field(default_factory=dict)
     fallbacks: tuple[Fallback, ...] = ()
     cluster: Cluster = field(default_factory=Cluster)
-
-    @property
-    def policy(self) -> Policy:
-        queue = self.queue
-        return Policy(
-            leak_rate=queue.leak_rate,
-            slots=queue.slots,
-            capacity=queue.capacity,
-            max_bytes=queue.max_bytes,
-            max_wait=queue.max_wait,
-            max_turn=queue.max_turn,
-            outage_wait=self.upstream.outage_wait,
-        )
 
 
 def spelled(attribute: str) -> str:

@@ -11,7 +11,7 @@ from math import isfinite
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from sidecar.core.ticket import Priority
+from sidecar.core.request import Priority
 from sidecar.protocol.hosts import host_name
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.routes import MODEL_ROUTES
@@ -19,6 +19,7 @@ from sidecar.protocol.routes import MODEL_ROUTES
 T = TypeVar("T")
 
 OLLAMA_PORT = 11434
+_LARGEST = 1e15
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: 1 << (10 * power) for power, prefix in enumerate("kmg", 1) for suffix in ("", "b", "ib")
@@ -45,7 +46,7 @@ def _number(text: str, expected: str, accept: Callable[[float], bool]) -> float:
     except ValueError:
         hint = ", written with a decimal point and no commas" if "," in text else ""
         raise ValueError(expected + hint) from None
-    if not isfinite(number) or abs(number) > 1e15 or not accept(number):
+    if not isfinite(number) or abs(number) > _LARGEST or not accept(number):
         raise ValueError(expected)
     return number
 
@@ -77,7 +78,10 @@ def _quantity(text: str, units: dict[str, float] | dict[str, int], expected: str
         raise ValueError(expected)
     if len(parts) > 1 and not all(unit for _, unit in parts):
         raise ValueError(expected)
-    return sum(float(number) * units[unit] for number, unit in parts)
+    total = sum(float(number) * units[unit] for number, unit in parts)
+    if total > _LARGEST:
+        raise ValueError(expected)
+    return total
 
 
 def duration(text: str) -> float:

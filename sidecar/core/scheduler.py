@@ -1,273 +1,262 @@
-"""A request's life, as a state machine: NEW, HELD by its buckets, QUEUED, RUNNING, DONE.
+"""The door to the core. Code outside tells it what has happened, and asks `views` for frozen answers.
 
-Every call takes `now`. After any of them, `step` makes the decisions that are due and `deadline` says when
-to call it again. The live proxy and the replay in virtual time drive it in the same way.
+Every call takes `now`. After any event, `step` makes the decisions that are due and says when to call it again.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterable, Set
-from itertools import chain, count
+from itertools import count
 from math import inf
-from typing import NamedTuple
 
-from sidecar.core.breaker import Breaker
-from sidecar.core.containers import Ranking
-from sidecar.core.costs import Load
-from sidecar.core.dispatcher import Dispatcher, Recall, Start
-from sidecar.core.forecast import Forecaster
-from sidecar.core.limiter import Limiter
-from sidecar.core.limits import Charge, Limit
-from sidecar.core.pace import Pace
-from sidecar.core.quotas import Quotas
-from sidecar.core.ticket import Denial, Reason, Report, Runner, State, Ticket
-from sidecar.core.waiting_room import WaitingRoom
+from sidecar.core.dispatcher import Dispatcher
+from sidecar.core.forecast.wait import Forecaster
+from sidecar.core.lifecycle import Lifecycle
+from sidecar.core.limits.bill import Bill
+from sidecar.core.limits.late_spends import LateSpends
+from sidecar.core.limits.quotas import Quotas
+from sidecar.core.limits.rate_limits import RateLimits
+from sidecar.core.policy import Account, Policy
+from sidecar.core.request import Request, Target, TicketId, Usage
+from sidecar.core.snapshot import Denial, DenialReason, LimitChanges, QuotaCount, State, Step, TicketView
+from sidecar.core.ticket import WAITING, Ticket
+from sidecar.core.views import Views
 
-DEBT_RECHECK = 1.0  # a reload or a refund may end a debt sooner
-
-
-class Policy(NamedTuple):
-    leak_rate: float | None = None
-    slots: int | None = None
-    capacity: int = 10_000
-    max_bytes: float = inf
-    max_wait: float | None = None
-    max_turn: float = 60.0
-    outage_wait: float = 60.0
+# A step that has this much to decide leaves the rest to the next one, so that streams go on meanwhile.
+DECISIONS_IN_A_STEP = 100
 
 
 class Scheduler:
     def __init__(self, policy: Policy) -> None:
-        self.limiter = Limiter()
-        self.quotas = Quotas()
-        self.room = WaitingRoom()
-        self.dispatcher = Dispatcher()
-        self.gpu = self.dispatcher.gpu
-        self.forecaster = Forecaster(self.dispatcher)
-        self.breaker = Breaker()
-        self.tickets: OrderedDict[Ticket, None] = OrderedDict()  # all that are not done, as they arrived
-        self.deadline = inf
-        self._pace = Pace()
-        self._resting: Ranking[Ticket] = Ranking()
-        self._probe: Ticket | None = None
-        self._serials = count(1)
-        self._changed: list[Ticket] = []
-        self.configure(policy, (), 0.0)
+        self._rate_limits = RateLimits()
+        self._late_spends = LateSpends(self._rate_limits)
+        self._quotas = Quotas()
+        self._dispatcher = dispatcher = Dispatcher()
+        self._forecaster = Forecaster(dispatcher.order, dispatcher.gpu, dispatcher.costs, dispatcher.turns)
+        self._lifecycle = Lifecycle(dispatcher, self._rate_limits, self._quotas)
+        self._tickets = self._lifecycle.tickets
+        self._ids = map(TicketId, count(1))
+        self._models_may_have_changed = False
+        self.views = Views(self._lifecycle, dispatcher, self._forecaster, self._rate_limits, self._quotas)
+        if policy.shares_limits:
+            self._rate_limits.spends = {}
+            self._quotas.changed = set()
+        self.configure(policy, 0.0)
 
-    def configure(self, policy: Policy, limits: Iterable[Limit], now: float) -> None:
-        self.policy = policy
-        self.gpu.fixed_slots = policy.slots
-        self.dispatcher.turns.max_turn = self.dispatcher.queue.slack = policy.max_turn
-        self._pace.interval = 1 / policy.leak_rate if policy.leak_rate else 0.0
-        self.limiter.retune(limits, now)
+    def configure(self, policy: Policy, now: float) -> None:
+        self._policy = policy
+        self._dispatcher.configure(policy)
+        self._rate_limits.configure(policy.rate_limits, now)
+        self._quotas.configure(policy.quotas)
+        self._lifecycle.deadlines.configure(policy, self._lifecycle.waiting())
 
-    def submit(self, ticket: Ticket, now: float) -> None:
-        ticket.serial, ticket.arrived, ticket.depth = ticket.serial or next(self._serials), now, self.room.depth
-        self.price(ticket)
-        ticket.denial = self.quotas.denial(ticket) or self.limiter.denial(ticket, now)
-        if ticket.denial:
-            ticket.state = State.DONE
+    # What happens to a request
+
+    def submit(self, request: Request, target: Target, now: float) -> TicketId:
+        id = next(self._ids)
+        bill = Bill(id, target, self.views.tokens(request, target))
+        ticket = Ticket(id, request, len(self._lifecycle.room), target, bill, now)
+        self._tickets[id] = ticket
+        self._admit_or_deny(ticket, now)
+        ticket.forecast = self.views.forecast(id, now)
+        if target.fallback and ticket.state in WAITING:
+            self._lifecycle.deadlines.watch(ticket)  # which depends on the forecast
+        return id
+
+    def answered(self, id: TicketId, now: float) -> None:
+        """The upstream's answer is going to the client. From here on the ticket is not recalled."""
+        attempt = self._tickets[id].attempt
+        if not attempt:
             return
-        self.tickets[ticket] = None
-        self.room.add(ticket)
-        self._admit(ticket, now)
-        ticket.forecast = self.forecast(ticket, now)
+        has_failed = attempt.answered is not None
+        self._dispatcher.gpu.answered(attempt, now)
+        self._note_load(attempt.ticket)
+        if not has_failed:
+            self._dispatcher.breakers.model_answered(attempt.runner.weights)
+            self.upstream_is_back()
 
-    def recharge(self, ticket: Ticket, charges: list[Charge], now: float) -> None:
-        """Put a held ticket under other limits."""
-        if ticket.state is State.HELD:
-            self._settle(ticket, None, now)
-            ticket.charges = charges
-            self.price(ticket)
-            self._admit(ticket, now)
-
-    def answered(self, ticket: Ticket, now: float, healthy: bool = True) -> None:
-        """The upstream's answer has begun. From here on the ticket cannot run again."""
-        ticket.answered = now
-        if ticket.runner:
-            self.gpu.answered(ticket, now)
-            if healthy and self.breaker.is_troubled:
-                self.upstream_is_back()
-
-    def retry(self, ticket: Ticket, delay: float, now: float) -> None:
-        """An attempt failed. After `delay` the ticket has its old place again, at no new charge."""
-        self._take_back(ticket, now)
-        ticket.state = State.RESTING
-        self._resting.put(ticket, now + delay)
-
-    def release(self, ticket: Ticket, now: float, report: Report | None = None) -> None:
-        """End a ticket in any state; doing so twice is harmless. Without a report it is charged nothing."""
-        state, ticket.state = ticket.state, State.DONE
-        if state in (State.NEW, State.DONE):
+    def failed(self, id: TicketId, cause: str, is_away: bool, now: float) -> None:
+        """The attempt has failed. It keeps its slot until `retry` or `release`, so that nobody overtakes it."""
+        attempt = self._tickets[id].attempt
+        if not attempt:
             return
-        del self.tickets[ticket]
-        self._settle(ticket, report.prompt_tokens + report.output_tokens if report else None, now)
-        if state is not State.RUNNING:
-            self.room.remove(ticket)
-        if state is State.HELD or not ticket.runner:
-            return
-        if state is State.QUEUED:
-            self.dispatcher.queue.remove(ticket)
-        elif state is State.RESTING:
-            self._resting.discard(ticket)
+        self._dispatcher.gpu.answered(attempt, now)
+        if is_away:
+            self.upstream_is_away(cause, now)
         else:
-            self._stop(ticket, now, report)
-            self.forecaster.learn(ticket, self._oldest_waiting())
-        self.dispatcher.exit(ticket, now)
+            self._dispatcher.breakers.model_failed(attempt, cause, now)
 
-    def observe(self, loaded: Set[str] | None) -> None:
-        self.gpu.residency.observe(loaded, chain(*self.gpu.running.values()))
+    def retry(self, id: TicketId, target: Target, delay: float, now: float) -> None:
+        """Give up the ticket's attempt, or its denial, and let it try again at no second charge.
+
+        On the same target it has its old place again after `delay`. On another it meets that one's limits.
+        """
+        ticket = self._tickets[id]
+        self._note_load(ticket)
+        if target == ticket.target and target.runner and ticket.state is State.RUNNING:
+            self._lifecycle.back_off(ticket, delay, now)
+            return
+        has_same_limits = (target.buckets, target.quotas) == (ticket.target.buckets, ticket.target.quotas)
+        has_paid = ticket.bill.is_reserved and all(charge.is_paid for charge in ticket.bill.charges)
+        self._lifecycle.change_target(ticket, target, now)
+        if has_same_limits and has_paid:
+            self._lifecycle.enter(ticket, now)
+        else:
+            self._bill_anew(ticket, now)
+            self._admit_or_deny(ticket, now)
+
+    def change_limits(self, id: TicketId, target: Target, now: float) -> None:
+        """After a reload, a ticket that a bucket is holding meets the limits that apply to it now."""
+        ticket = self._tickets[id]
+        if ticket.state is State.HELD:
+            self._lifecycle.change_target(ticket, target, now)
+            self._bill_anew(ticket, now)
+            self._lifecycle.admit(ticket, now)
+
+    def upstream_finished(self, id: TicketId, now: float) -> None:
+        """The answer is complete, though its client has yet to read it. The slot is free."""
+        ticket = self._tickets[id]
+        self._lifecycle.stop_attempt(ticket, True, now)
+        self._lifecycle.move(ticket, State.DELIVERING, now)
+
+    def release(self, id: TicketId, usage: Usage | None, now: float) -> TicketView:
+        """End a ticket in any state, and return its last view. Without `usage` it never ran, and is charged nothing."""
+        ticket = self._tickets[id]
+        self._note_load(ticket)
+        if usage:
+            self._lifecycle.stop_attempt(ticket, usage.whole, now)
+            self._lifecycle.move(ticket, State.DONE, now)
+            self._learn(ticket, usage)
+        else:
+            self._lifecycle.take_back(ticket, State.DONE, now)
+        self._lifecycle.settle(ticket, usage.prompt_tokens + usage.output_tokens if usage else None, now)
+        self._lifecycle.leave_target(ticket, now)
+        view = self.views.ticket(id, now)
+        ticket.attempt = None  # which points back to it
+        del self._tickets[id]
+        return view
+
+    # What happens to the upstream
+
+    def models_installed(self, weights: Set[str]) -> None:
+        self._dispatcher.gpu.residency.installed = frozenset(weights)
+
+    def models_loaded(self, weights: Set[str] | None, now: float) -> None:
+        """None if the upstream does not say."""
+        self._dispatcher.gpu.observe(weights, now)
+
+    def model_unloaded(self, weights: str, request: Request, now: float) -> None:
+        self._dispatcher.gpu.residency.unload(weights, request, now)
+
+    def upstream_is_away(self, cause: str, now: float) -> None:
+        self._dispatcher.breakers.upstream_is_away(cause, now)
 
     def upstream_is_back(self) -> None:
-        if self.breaker.away:  # it may have been restarted to change OLLAMA_NUM_PARALLEL
-            self.gpu.slots.clear()
-        self.breaker.close()
+        if self._dispatcher.breakers.upstream:
+            self._dispatcher.breakers.upstream_is_back()
+            self._dispatcher.gpu.forget_slots()  # it may have been restarted to change OLLAMA_NUM_PARALLEL
 
-    def forecast(self, ticket: Ticket, now: float) -> float:
-        """The wait still to come, for a ticket that is waiting or one that is only imagined."""
-        held = self.limiter.wait(ticket, now) if ticket.admitted is None else 0.0
-        if not ticket.runner or ticket.state in (State.RUNNING, State.DONE):
-            return held
-        if ticket.admitted is None:
-            ticket.line = self.dispatcher.queue.line_for(ticket, ticket.runner)
-            ticket.light = self.dispatcher.queue.is_light(ticket.line.flow, now)
-            ticket.serial = ticket.serial or next(self._serials)
-        queued, ahead = self.forecaster.wait(ticket, now)
-        paced = max(0.0, self._pace.next_start - now) + ahead * self._pace.interval
-        return max(held, queued, paced)
+    # What happens to the limits: with time, in an earlier process, and on other machines
 
-    def step(self, now: float) -> list[Ticket]:
-        """Make the decisions that are due. Returns the tickets that were started, recalled or denied."""
-        self.deadline = inf
-        if self.room.depth:
-            for ticket in self.limiter.release_due(now):
-                self._enter(ticket, now)
-            while self._resting and self._resting.first_rank() <= now:
-                self._resting.discard(ticket := self._resting.first())
-                self._requeue(ticket)
-            expiry = self._expire(now)
-            wake = self._dispatch(now)
-            while surplus := self.room.surplus(self.policy.capacity, self.policy.max_bytes):
-                self._deny(surplus, Denial(Reason.FULL, surplus.forecast), now)
-            rested = self._resting.first_rank() if self._resting else inf
-            self.deadline = min(expiry, wake, rested, self.limiter.next_deadline())
-        changed, self._changed = self._changed, []
-        return changed
+    def begin_day(self, day: str) -> None:
+        self._quotas.begin_day(day)
 
-    def price(self, ticket: Ticket) -> None:
-        """Guess the LLM tokens that budgets and quotas are charged until the real count is known."""
-        for charge in ticket.charges:
-            if charge.limit.unit == "tokens":
-                runner, costs = ticket.runner or Runner(""), self.gpu.costs
-                habit = self.dispatcher.queue.line_for(ticket, runner).habit
-                output = costs.output_tokens(Load(ticket.work), runner.weights, habit)
-                charge.amount = costs.prompt_tokens(ticket.work, runner.weights) + round(output)
+    def add_quota_use(self, account: Account, amount: float) -> None:
+        self._quotas.add_use(account, amount)
 
-    def _admit(self, ticket: Ticket, now: float) -> None:
-        ticket.state = State.HELD
-        self.quotas.reserve(ticket)
-        if self.limiter.admit(ticket, now):
-            self._enter(ticket, now)
+    def quota_used_elsewhere(self, account: Account, count: QuotaCount) -> None:
+        self._quotas.learn(account, count)
 
-    def _settle(self, ticket: Ticket, tokens: int | None, now: float) -> None:
-        self.quotas.settle(ticket, tokens)
-        self.limiter.settle(ticket, tokens, now)
+    def spent_elsewhere(self, spends: Iterable[tuple[Account, float]], now: float) -> None:
+        for account, amount in spends:
+            self._rate_limits.absorb(account, amount, now)
 
-    def _enter(self, ticket: Ticket, now: float) -> None:
-        ticket.admitted = now
-        if ticket.runner:
-            ticket.state = State.QUEUED
-            self.dispatcher.enter(ticket, now)
-        else:
-            ticket.sent = ticket.started = now
-            self._run(ticket)
+    def spent_earlier_elsewhere(self, spends: Iterable[tuple[Account, float]], spent_at: float) -> None:
+        """Oldest first. They take effect with `caught_up`."""
+        for account, amount in spends:
+            self._late_spends.add(account, amount, spent_at)
+
+    def caught_up(self, now: float) -> None:
+        self._late_spends.charge(now)
+
+    def take_limit_changes(self) -> LimitChanges:
+        """Those since the last call. Only for a policy that shares its limits."""
+        changes = LimitChanges(self._rate_limits.spends or {}, frozenset(self._quotas.changed or ()))
+        self._rate_limits.spends = {}
+        self._quotas.changed = set()
+        return changes
+
+    # The decisions
+
+    def step(self, now: float) -> Step:
+        lifecycle = self._lifecycle
+        deadline = inf
+        if lifecycle.room or self._dispatcher.breakers.have_failures:
+            deadline = self._dispatch(now)
+            if deadline > now and self._turn_away(now):
+                deadline = now  # those who left may have been in somebody's way
+            deadline = min(deadline, lifecycle.next_release, lifecycle.deadlines.next)
+        step = Step(
+            tickets=tuple(lifecycle.decided),
+            deadline=deadline,
+            outages=self._dispatcher.breakers.outages(),
+            models_may_have_changed=self._models_may_have_changed,
+            has_limit_changes=bool(self._rate_limits.spends or self._quotas.changed),
+        )
+        lifecycle.decided.clear()
+        self._models_may_have_changed = False
+        return step
 
     def _dispatch(self, now: float) -> float:
         """Start whatever can start, and say when more might."""
-        while self.dispatcher.queue.lines:
-            is_probe = self._is_in_outage()
-            if is_probe and (self.breaker.probing or now < self.breaker.next_probe):
-                return inf if self.breaker.probing else self.breaker.next_probe
-            match self.dispatcher.choose(now):
-                case Start(ticket, in_order):
-                    if self._is_over_budget(ticket, now):
-                        continue
-                    if not self._pace.take(now):
-                        return self._pace.next_start
-                    if is_probe:
-                        self._probe, self.breaker.probing = ticket, True
-                    self.dispatcher.start(ticket, in_order, now)
-                    self._run(ticket)
-                case Recall(tickets):
-                    for ticket in tickets:
-                        ticket.interruptions += not ticket.spare
-                        ticket.was_recalled = True
-                        self._take_back(ticket, now)
-                        self._requeue(ticket)
-                        self._changed.append(ticket)
-                case pause:
-                    return pause.until
-        return inf
+        for _ in range(DECISIONS_IN_A_STEP):
+            self._lifecycle.release_due(now)
+            if not self._dispatcher.order.backlogged:
+                return inf
+            choice = self._dispatcher.choose(now)
+            self._dispatcher.abide_by(choice, now)
+            if choice.start:
+                self._lifecycle.start(choice.start, choice, now)
+                self._note_load(choice.start)
+            elif choice.recall:
+                for attempt in choice.recall:
+                    self._note_load(attempt.ticket)
+                    self._lifecycle.recall(attempt.ticket, now)
+            else:
+                return choice.choose_again_at
+        return now
 
-    def _is_over_budget(self, ticket: Ticket, now: float) -> bool:
-        """It was admitted on a guess. If those before it have used more, it is denied or waits out the debt."""
-        if denial := self.quotas.denial(ticket):
-            self._deny(ticket, denial, now)
-            return True
-        if (rest := min(self.limiter.debt_seconds(ticket, now), DEBT_RECHECK)) > 0.001:
-            self.dispatcher.queue.remove(ticket)
-            ticket.state, ticket.in_debt = State.RESTING, True
-            ticket.debt_seconds += rest
-            self._resting.put(ticket, now + rest)
-        return rest > 0.001
+    def _turn_away(self, now: float) -> bool:
+        """Deny those who have waited for too long, and those for whom there is no room. True if there were any."""
+        lifecycle = self._lifecycle
+        overdue = lifecycle.deadlines.take_overdue(self._tickets.values(), DECISIONS_IN_A_STEP, now)
+        for ticket, denial in overdue.items():
+            lifecycle.deny(ticket, denial._replace(retry_after=self.views.forecast(ticket.id, now)), now)
+        for denied in range(len(overdue), DECISIONS_IN_A_STEP):
+            surplus = lifecycle.room.surplus(self._policy.capacity, self._policy.max_bytes)
+            if not surplus:
+                return denied > 0
+            lifecycle.deny(surplus, Denial(DenialReason.FULL, surplus.forecast), now)
+        return True
 
-    def _run(self, ticket: Ticket) -> None:
-        ticket.state = State.RUNNING
-        self.room.remove(ticket)
-        self._changed.append(ticket)
+    def _admit_or_deny(self, ticket: Ticket, now: float) -> None:
+        denial = self._quotas.denial(ticket.bill) or self._rate_limits.denial(ticket.bill, now)
+        if denial:
+            self._lifecycle.deny(ticket, denial, now)
+        else:
+            self._lifecycle.admit(ticket, now)
 
-    def _stop(self, ticket: Ticket, now: float, report: Report | None = None) -> None:
-        self.dispatcher.stop(ticket, now, report)
-        if ticket is self._probe:
-            self._probe, self.breaker.probing = None, False
+    def _bill_anew(self, ticket: Ticket, now: float) -> None:
+        tokens = self.views.tokens(ticket.request, ticket.target)
+        self._lifecycle.replace_bill(ticket, Bill(ticket.id, ticket.target, tokens), now)
 
-    def _take_back(self, ticket: Ticket, now: float) -> None:
-        self._stop(ticket, now)
-        self.dispatcher.queue.charge(ticket.line.flow, -ticket.gpu_seconds)
-        ticket.wasted_seconds += ticket.gpu_seconds
-        ticket.gpu_seconds, ticket.started = 0.0, None
-        self.room.add(ticket)
+    def _learn(self, ticket: Ticket, usage: Usage) -> None:
+        if not ticket.attempt:
+            return
+        if usage.whole:
+            self._dispatcher.learn(ticket.attempt, usage)
+        oldest = next(self._lifecycle.waiting(), None) if self._lifecycle.room else None
+        if oldest and oldest in self._dispatcher.order:
+            self._forecaster.learn(ticket, ticket.attempt.gpu_seconds, oldest.entry.at)
 
-    def _requeue(self, ticket: Ticket) -> None:
-        ticket.state, ticket.in_debt = State.QUEUED, False
-        self.dispatcher.queue.add(ticket)
-
-    def _deny(self, ticket: Ticket, denial: Denial, now: float) -> None:
-        ticket.denial = denial
-        self.release(ticket, now)
-        self._changed.append(ticket)
-
-    def _is_in_outage(self) -> bool:
-        """If nothing is to be held, each request may as well find the closed port for itself."""
-        return self.breaker.holds(self.room.callers) and not (self.breaker.away and not self.policy.outage_wait)
-
-    def _oldest_waiting(self) -> Ticket | None:
-        return next((t for t in self.tickets if t.state is not State.RUNNING), None) if self.room.depth else None
-
-    def _expire(self, now: float) -> float:
-        """Deny those who have waited too long, and say when the next one will have."""
-        max_wait, opened = self.policy.max_wait, self.breaker.opened
-        in_outage = not self.breaker.probing and self._is_in_outage()
-        if max_wait is None and not in_outage:
-            return inf
-        while oldest := self._oldest_waiting():
-            due, reason = inf, Reason.MAX_WAIT
-            if max_wait is not None:
-                due = oldest.arrived + max_wait
-            if in_outage and opened is not None:
-                outage_due = max(oldest.arrived, opened) + self.policy.outage_wait
-                if outage_due <= due:
-                    due, reason = outage_due, Reason.OUTAGE
-            if due > now or due == now == oldest.arrived:  # a newcomer first gets its chance to start
-                return due
-            self._deny(oldest, Denial(reason, self.forecast(oldest, now)), now)
-        return inf
+    def _note_load(self, ticket: Ticket) -> None:
+        if ticket.attempt and (ticket.attempt.load or ticket.request.unloads):
+            self._models_may_have_changed = True

@@ -1,132 +1,120 @@
-"""A request as the core sees it, and what the core is told when it ends."""
+"""A request while the scheduler has it, its attempts, and the moves that it may make."""
 
-from dataclasses import dataclass, field
-from enum import Enum, IntEnum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from sidecar.core.conversations import Conversation
-    from sidecar.core.fairness import Line
-    from sidecar.core.limits import Charge
+from sidecar.core.limits.bill import Bill
+from sidecar.core.request import Request, Runner, Target, TicketId, Usage
+from sidecar.core.snapshot import Denial, State, Wait
 
-
-class Priority(IntEnum):
-    INTERACTIVE = 0
-    NORMAL = 1
-    BACKGROUND = 2
-
-
-class State(Enum):
-    NEW = auto()
-    HELD = auto()  # by one of its caller's own buckets
-    QUEUED = auto()  # behind other requests
-    RESTING = auto()  # out of the queue for a moment: after a failed attempt, or in its caller's debt
-    RUNNING = auto()
-    DONE = auto()
+MOVES = {
+    State.UNPLACED: (State.HELD, State.QUEUED, State.RUNNING, State.DONE),
+    State.HELD: (State.QUEUED, State.RUNNING, State.UNPLACED, State.DONE),
+    State.QUEUED: (State.RUNNING, State.IN_DEBT, State.UNPLACED, State.DONE),
+    State.IN_DEBT: (State.QUEUED, State.UNPLACED, State.DONE),
+    State.BACKING_OFF: (State.QUEUED, State.UNPLACED, State.DONE),
+    State.RUNNING: (State.DONE, State.DELIVERING, State.QUEUED, State.BACKING_OFF, State.UNPLACED),
+    State.DELIVERING: (State.DONE,),
+    State.DONE: (),
+}
+WAITING = (State.QUEUED, State.HELD, State.IN_DEBT, State.BACKING_OFF)
 
 
-class Reason(Enum):
-    """Why the core turned a request away."""
-
-    RATE = auto()
-    QUOTA = auto()
-    FULL = auto()
-    MAX_WAIT = auto()
-    OUTAGE = auto()
+class IllegalMove(Exception):
+    pass
 
 
-class Denial(NamedTuple):
-    reason: Reason
-    retry_after: float = 0.0
-    charge: "Charge | None" = None
+class Entry(NamedTuple):
+    """How a ticket came into the queue for this GPU. It holds until the ticket ends or changes its target."""
+
+    runner: Runner
+    at: float
+    is_light: bool  # its caller had hardly used the GPU lately
+    lane: int  # lower goes first
 
 
-class Runner(NamedTuple):
-    """One way to have a model loaded. Ollama reloads it when either part changes."""
-
-    weights: str
-    options: tuple[tuple[str, float], ...] = ()
-
-
-class Work(NamedTuple):
-    """What a request reveals of its cost before it runs."""
-
-    prompt_bytes: int = 0
-    max_tokens: int | None = None  # 0 for an embedding, None for no cap
-    marks: tuple[int, ...] = ()  # checksums of ever longer prefixes of the prompt
-
-
-class Report(NamedTuple):
-    """What a request did. The durations are there only if the upstream gave them."""
-
-    whole: bool = False  # a complete, successful answer: the only kind to learn from
-    prompt_tokens: int = 0
-    output_tokens: int = 0
-    estimated: bool = False
-    streamed: bool = False
-    load_seconds: float | None = None
-    prompt_seconds: float | None = None
-    output_seconds: float | None = None
+_NO_ENTRY = Entry(Runner(""), 0.0, False, 0)
 
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    caller: str
-    runner: Runner | None  # None: it runs on another machine, so it meets limits but takes no slot
-    work: Work = field(default_factory=Work)
-    size: int = 0  # bytes held in memory while it waits
-    priority: Priority = Priority.NORMAL
-    weight: float = 1.0
-    charges: "list[Charge]" = field(default_factory=list)
+    """Every part of the core reads it. The dispatcher gives it its entry, and lifecycle.py writes the rest."""
 
-    # The rest is written by the core alone.
-    state: State = State.NEW
-    denial: Denial | None = None
-    serial: int = 0
-    depth: int = 0  # how many were waiting when it arrived
+    id: TicketId
+    request: Request
+    depth: int  # how many were waiting when it arrived
+    target: Target
+    bill: Bill
+    since: float  # of its state
+    state: State = State.UNPLACED
     forecast: float = 0.0
+    denial: Denial | None = None
+    entry: Entry = _NO_ENTRY
+    attempt: "Attempt | None" = None  # on this GPU: the one under way, or the one that was delivered
 
-    arrived: float = 0.0
-    admitted: float | None = None  # past its buckets
-    in_debt: bool = False
-    debt_seconds: float = 0.0
-    sent: float = 0.0
-    started: float | None = None  # holding a slot
-    answered: float | None = None  # the upstream's first byte
-
-    line: "Line" = field(init=False)
-    conversation: "Conversation | None" = None
-    light: bool = False  # its caller has hardly used the GPU lately
-    place: int = 0  # how many joined its line before it
-    expected: float = 0.0  # GPU seconds charged in advance
-    crowd: int = 0  # requests inside the upstream for its model when it was sent, itself included
-    spare: bool = False  # sent ahead, to wait inside the upstream
-    aged: bool = False  # it goes because it was passed over for so long
-    loads: bool = False  # its model had to be loaded
-    evicts: bool = False  # and pushed another out
-    warm: bool = False  # its prompt was the last one that the model saw
-    tainted: bool = False  # its duration includes work that was not its own
-
-    gpu_seconds: float = 0.0
-    load_seconds: float = 0.0
+    # Over all its attempts and targets.
+    wait: Wait = Wait()  # until `since`
+    excused_wait: float = 0.0  # it does not count towards `max_wait`
     wasted_seconds: float = 0.0
     interruptions: int = 0
     was_recalled: bool = False
+    evicted: bool = False
+
+    def move(self, state: State, now: float) -> None:
+        if state not in MOVES[self.state]:
+            raise IllegalMove(f"from {self.state.name} to {state.name}")
+        self.state = state
+        self.since = now
+
+
+@dataclass(slots=True, eq=False)
+class Load:
+    """The loading of a model, which one attempt set off."""
+
+    began: float
+    evicts: bool  # it pushed out another model, or the same one with other options
+    payer: Request | None  # another caller's request that made it needful, by unloading the model
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """One try of a ticket on this GPU. It is never reset: the next try is a new one. The gpu package writes it."""
+
+    ticket: Ticket
+    runner: Runner
+    sent: float
+    started: float  # when it got a slot, which for a spare is after it was sent
+    concurrency: int  # requests inside the upstream for its runner when it was sent, itself included
+    own_share: float  # of the requests before it in there, the part that were its caller's
+    is_spare: bool  # sent ahead, to wait inside the upstream
+    is_aged: bool  # it goes because its lane was passed over for so long
+    is_warm: bool  # its prompt was the last one that its slot saw
+    includes_others_work: bool  # so its duration says little of its own cost
+    load: Load | None = None  # that it set off
+    awaited_load: Load | None = None  # that another had set off
+    expected_seconds: float = 0.0  # charged in advance
+    gpu_seconds: float = 0.0
+    load_seconds: float = 0.0
+    answered: float | None = None  # the upstream's first byte, or its failure
+    ended: float | None = None
+
+    def generation_seconds(self, usage: Usage) -> float | None:
+        """How long it spent generating, where that can be told apart from the rest."""
+        if usage.output_seconds is not None:
+            return usage.output_seconds
+        if usage.streamed and self.answered is not None and self.ended is not None:
+            return self.ended - self.answered
+        return None
 
     @property
-    def lane(self) -> int:
-        """Each priority has two lanes, and the one for light callers comes first."""
-        return 2 * self.priority + (not self.light)
+    def duration(self) -> float:
+        """From getting its slot to its end."""
+        assert self.ended is not None
+        return self.ended - self.started
 
-    @property
-    def is_waiting(self) -> bool:
-        """Here, or as a spare inside the upstream."""
-        return self.spare or self.state not in (State.RUNNING, State.DONE)
-
-    def waited(self, now: float) -> float:
-        return (now if self.started is None else self.started) - self.arrived
-
-    def held(self, now: float) -> float:
-        """The part of the wait that is due to its caller's own limits."""
-        admission = (now if self.admitted is None else self.admitted) - self.arrived
-        return min(admission + self.debt_seconds, self.waited(now))
+    def wait_inside(self, now: float) -> Wait:
+        """Its wait as a spare. Only a stream shows that it was waiting; any other may have been generating."""
+        if not self.ticket.request.streams:
+            return Wait()
+        seconds = (now if self.is_spare else self.started) - self.sent
+        return Wait(own_requests=seconds * self.own_share, other_callers=seconds * (1 - self.own_share))

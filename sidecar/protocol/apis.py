@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from sidecar.protocol.text import Json
+
 NDJSON = "application/x-ndjson"
 EVENT_STREAM = "text/event-stream"
 
-Json = dict[str, Any]
 encode = msgspec.json.encode
 
 _ERROR_TYPES = {

@@ -7,13 +7,12 @@ mistaken for a count, because its quotes are escaped.
 import re
 from typing import NamedTuple
 
-from sidecar.core.ticket import Report
+from sidecar.core.request import BYTES_PER_TOKEN, Usage
 from sidecar.protocol.apis import Api
 
 _WINDOW = 64 << 10
 _OVERLAP = 128  # longer than anything searched for, so that no split hides it
 _NUMBER = re.compile(rb"\s{0,4}:\s{0,4}(\d{1,18})\D")
-_BYTES_PER_TOKEN = 4.2
 _ENVELOPE_BYTES = 200  # of an answer that came in one piece
 _CALL = b'"tool_calls":['
 _CALL_ENVELOPE_BYTES = 130  # of the rest of its line
@@ -27,19 +26,24 @@ class _ToolCalls(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return round(max(0, self.size) / _BYTES_PER_TOKEN)
+        return round(max(0, self.size) / BYTES_PER_TOKEN)
 
     def after(self, window: bytearray, end: int) -> "_ToolCalls":
         """With those in `window[:end]` added."""
-        (size, is_open), start = self, 0
+        size, is_open = self
+        start = 0
         while True:
             if not is_open:
-                if (start := window.find(_CALL, start, end + len(_CALL) - 1)) < 0:
+                start = window.find(_CALL, start, end + len(_CALL) - 1)
+                if start < 0:
                     return _ToolCalls(size, False)
                 size -= _CALL_ENVELOPE_BYTES
-            if (stop := window.find(b"\n", start, end)) < 0:
+            stop = window.find(b"\n", start, end)
+            if stop < 0:
                 return _ToolCalls(size + end - start, True)
-            size, is_open, start = size + stop - start, False, stop
+            size += stop - start
+            is_open = False
+            start = stop
 
 
 _NO_CALLS = _ToolCalls()
@@ -86,21 +90,23 @@ class Meter:
         last = self._window.rstrip().rpartition(b"\n")[2].removeprefix(b"data: ")
         return self.is_between_records and last.startswith((b'{"error"', b'{"type":"error"'))
 
-    def report(self, whole: bool, prompt_guess: int, generates: bool) -> Report:
+    def usage(self, whole: bool, prompt_guess: int, generates: bool) -> Usage:
         self._search()
         api, numbers = self._api, self._numbers
-        prompt, output = numbers.get(api.prompt_count, 0), numbers.get(api.output_count, 0)
+        prompt = numbers.get(api.prompt_count, 0)
+        output = numbers.get(api.output_count, 0)
         # Counts that come before a stream's end are placeholders.
         estimated = not (prompt or output) or (self._streamed and not self._ended)
         if estimated:
-            prompt, output = prompt_guess, self._guess_output() if generates else 0
+            prompt = prompt_guess
+            output = self._guess_output() if generates else 0
         seconds = [numbers[name] / 1e9 if name in numbers else None for name in api.durations]
-        return Report(whole, prompt, output, estimated, self._streamed, *seconds)
+        return Usage(whole, prompt, output, estimated, self._streamed, *seconds)
 
     def _guess_output(self) -> int:
         api, window = self._api, self._window
         if not self._streamed:
-            return round(max(0, self._bytes + len(window) - _ENVELOPE_BYTES) / _BYTES_PER_TOKEN)
+            return round(max(0, self._bytes + len(window) - _ENVELOPE_BYTES) / BYTES_PER_TOKEN)
         records = (self._lines + window.count(b"\n")) // api.record_lines  # each is about one token
         framing = api.opening_records + (api.closing_records if self._ended else 0)
         return max(0, records - framing) + self._calls.after(window, len(window)).tokens

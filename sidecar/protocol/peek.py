@@ -8,7 +8,7 @@ from zlib import crc32
 
 import msgspec
 
-from sidecar.core.ticket import Work
+from sidecar.core.request import Work
 from sidecar.protocol.fields import Body, decompress, form_model, json_fields, setting, without_pictures
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.routes import Kind, Route
@@ -16,13 +16,13 @@ from sidecar.protocol.routes import Kind, Route
 # A change in any of these makes Ollama load the model again.
 RUNNER_OPTIONS = ("draft_num_predict", "main_gpu", "num_batch", "num_ctx", "num_gpu", "num_thread", "use_mmap")
 # Prompts are compared at these lengths, each 15% more than the last.
-_MARKS = [round(512 * 1.15**step) for step in range(56)]
+_PREFIX_LENGTHS = [round(512 * 1.15**step) for step in range(56)]
 _EMPTY = (b'""', b"[]", b"null")
 _ZERO_DURATION = re.compile(r"[+-]?(0|(0+(\.0*)?(ns|us|ms|s|m|h))+)")
 _MOST_TOKENS = 1 << 20
 
 
-class Ask(NamedTuple):
+class RequestInfo(NamedTuple):
     model: str = ""  # canonical; empty if the body could not be read
     streams: bool = False
     options: tuple[tuple[str, float], ...] = ()
@@ -30,12 +30,18 @@ class Ask(NamedTuple):
     is_plain: bool = False  # uncompressed JSON on which every parser agrees
     is_cloud: bool = False
     only_loads: bool = False
-    unloads: bool = False
+    unloads: bool = False  # its model, as soon as that is idle
+
+    @property
+    def only_unloads(self) -> bool:
+        return self.only_loads and self.unloads
 
 
-def peek(route: Route, body: Body, content_type: str = "", encoding: str = "", query_model: str | None = None) -> Ask:
+def peek(
+    route: Route, body: Body, content_type: str = "", encoding: str = "", query_model: str | None = None
+) -> RequestInfo:
     if route.multipart:
-        return Ask(parse_model(form_model(body, content_type) if query_model is None else query_model).name)
+        return RequestInfo(parse_model(form_model(body, content_type) if query_model is None else query_model).name)
     compressed = encoding == "zstd" and not route.native
     fields, unambiguous = json_fields(without_pictures(decompress(body) if compressed else body))
 
@@ -50,17 +56,19 @@ def peek(route: Route, body: Body, content_type: str = "", encoding: str = "", q
     prompt = [memoryview(fields[name]) for name in route.prompt if name in fields]
     size = sum(map(len, prompt)) + len(fields.get("tools", b""))
     only_loads = route.native and generates and bool(model.name) and _is_empty(fields.get(route.prompt[-1]))
-    return Ask(
+    if generates and not only_loads:
+        work = Work(size, min(cap, _MOST_TOKENS) if cap and cap > 0 else None, _prefix_checksums(prompt))
+    else:
+        work = Work(size, 0)
+    return RequestInfo(
         model=model.name,
         streams=generates and (stream is not False if route.native else stream is True),
         options=_runner_options(options) if options else (),
-        work=Work(size, min(cap, _MOST_TOKENS) if cap and cap > 0 else None, _marks(prompt))
-        if generates and not only_loads
-        else Work(size, 0),
+        work=work,
         is_plain=unambiguous and not compressed,
         is_cloud=model.cloud and unambiguous,
         only_loads=only_loads,
-        unloads=only_loads and _is_zero(setting(fields, "keep_alive")),
+        unloads=route.native and _is_zero(setting(fields, "keep_alive")),
     )
 
 
@@ -84,13 +92,16 @@ def _runner_options(options: dict[str, Any]) -> tuple[tuple[str, float], ...]:
     return tuple((name, number) for name, number in numbers if number is not None and 0 <= number < 1 << 32)
 
 
-def _marks(prompt: list[memoryview]) -> tuple[int, ...]:
-    """Only the bytes just before each mark are summed: prompts that differ, differ from there on."""
-    marks: list[int] = []
-    checksum = offset = 0
+def _prefix_checksums(prompt: list[memoryview]) -> tuple[int, ...]:
+    """Only the last bytes of each prefix are summed: prompts that differ, differ from there on."""
+    checksums: list[int] = []
+    checksum = 0
+    offset = 0
     for part in prompt:
-        for mark in _MARKS[len(marks) : bisect_right(_MARKS, offset + len(part))]:
-            checksum = crc32(part[max(0, mark - offset - _MARKS[0]) : mark - offset], checksum)
-            marks.append(checksum)
+        lengths = _PREFIX_LENGTHS[len(checksums) : bisect_right(_PREFIX_LENGTHS, offset + len(part))]
+        for length in lengths:
+            end = length - offset
+            checksum = crc32(part[max(0, end - _PREFIX_LENGTHS[0]) : end], checksum)
+            checksums.append(checksum)
         offset += len(part)
-    return tuple(marks)
+    return tuple(checksums)

@@ -95,6 +95,11 @@ def classify(method: str, raw_path: str) -> Route:
     return UNKNOWN._replace(api=OPENAI) if path.startswith("/v1/") else UNKNOWN
 
 
+def is_openai_url(url: str) -> bool:
+    """Whether a server's URL is that of an OpenAI-compatible service, which has none of Ollama's own routes."""
+    return url.endswith("/v1")
+
+
 def split_key(raw_path: str) -> tuple[str | None, str]:
     """Take the key out of `/k/KEY/api/chat`."""
     if not raw_path.startswith("/k/"):

@@ -1,5 +1,23 @@
-"""Text that a caller chose, made safe to show."""
+"""Text that a caller chose, made safe to show and to store."""
+
+from hashlib import sha256
+from typing import Any
+
+Json = dict[str, Any]
+
+_LONGEST_NAME = 64
 
 
 def escaped(text: str) -> str:
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def printable(text: str) -> str:
+    """Escaped and shortened. What is cut off still tells two names apart."""
+    text = escaped(text)
+    return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 9]}~{digest(text)[:8]}"
+
+
+def digest(text: str) -> str:
+    """How a key is written in the configuration."""
+    return sha256(text.encode(errors="replace")).hexdigest()

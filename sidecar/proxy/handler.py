@@ -1,131 +1,157 @@
-"""One request from socket to record: identify, read, admit, wait, relay, settle, record."""
+"""One request from socket to record: identify, check, read, submit, wait, send, relay, settle, record."""
 
 import asyncio
-import os
+import re
 from collections.abc import Callable
+from random import getrandbits
 
 import aiohttp
 from aiohttp import web
 
 from sidecar.config.settings import Settings
-from sidecar.protocol.routes import Kind, classify, split_key
-from sidecar.proxy import watchdog
-from sidecar.proxy.admission import Admission
-from sidecar.proxy.catalog import Catalog
-from sidecar.proxy.exchange import Awaiting, Exchange, Record, request_id
-from sidecar.proxy.fallback import Dispatch
-from sidecar.proxy.gate import Gate
-from sidecar.proxy.guard import Guard
-from sidecar.proxy.headers import for_upstream
-from sidecar.proxy.identity import Identifier, revoked
-from sidecar.proxy.intake import Intake, upload
-from sidecar.proxy.keepalive import KeepAlive
-from sidecar.proxy.refusal import Refusal, shutting_down
-from sidecar.proxy.relay import refuse, relay
-from sidecar.proxy.upstream import Answer, Upstream
+from sidecar.protocol.routes import Kind, Route, classify, split_key
+from sidecar.proxy.attempt import Attempt
+from sidecar.proxy.chores import keep_running
+from sidecar.proxy.exchange import Ending, Exchange, Queued
+from sidecar.proxy.inbound.access import Access
+from sidecar.proxy.inbound.body import Bodies
+from sidecar.proxy.inbound.identity import Identifier
+from sidecar.proxy.open_exchanges import OpenExchanges
+from sidecar.proxy.outbound.keepalive import KeepAlive
+from sidecar.proxy.outbound.relay import Relay
+from sidecar.proxy.outbound.replies import Replies
+from sidecar.proxy.record import Record, record_of
+from sidecar.proxy.refusal import Outcome, Refusal, shutting_down
+from sidecar.proxy.scheduler_driver import Recalled, SchedulerDriver
+from sidecar.proxy.sender import Sender
+from sidecar.proxy.tickets import ClaimQuotas, Tickets
+from sidecar.proxy.upstream.catalog import Catalog
+from sidecar.proxy.upstream.client import Upstream
+from sidecar.proxy.upstream.headers import new_via
+from sidecar.proxy.upstream.health import Health
+from sidecar.proxy.watchdog import Watchdog
+
+_WELL_FORMED_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,63}")
 
 
 class Proxy:
-    def __init__(self, settings: Settings, session: aiohttp.ClientSession, on_record: Callable[[Record], None]) -> None:
-        via = f"1.1 ollama-sidecar-{os.urandom(4).hex()}"  # how it knows its own requests when they come back
+    def __init__(
+        self,
+        settings: Settings,
+        session: aiohttp.ClientSession,
+        driver: SchedulerDriver,
+        on_record: Callable[[Record], None],
+        claim_quotas: ClaimQuotas | None = None,
+    ) -> None:
+        upstream = Upstream(session, settings.upstream.url, settings.upstream.api_key_env, new_via())
         self.settings = settings
-        self.exchanges: dict[Exchange, None] = {}  # as they arrived
-        self.is_draining = False
-        self.upstream = Upstream(session, settings.upstream.url, settings.upstream.api_key_env, via)
-        self.gate = Gate(settings.policy)
-        self.catalog = Catalog(self.upstream, self.gate)
-        self.admission = Admission(self.gate, self.catalog, settings)
-        self.guard = Guard(via, self.upstream)
-        self._identifier = Identifier()
-        self._intake = Intake()
-        self._dispatch = Dispatch(self.gate, self.admission, self.catalog)
+        self._clock = driver.clock
         self._on_record = on_record
-        self._drain_deadline = float("inf")
+        self._catalog = Catalog(upstream, driver)
+        self.health = Health(upstream, self._catalog, driver)
+        self.tickets = Tickets(settings, driver, self._catalog, claim_quotas)
+        self.exchanges = OpenExchanges(driver, self.tickets)
+        self._identifier = Identifier()
+        self.access = Access(upstream, driver.clock)
+        self._bodies = Bodies()
+        self._sender = Sender(session, upstream, self.health, driver, self.tickets, self._bodies)
+        self.replies = Replies(self.tickets, driver.clock)
+        self._relay = Relay(self.tickets, self.replies)
+        self._watchdog = Watchdog(self.exchanges, driver)
 
-    async def handle(self, request: web.Request) -> web.StreamResponse:
-        exchange = self.identify(request)
-        self.exchanges[exchange] = None
+    async def handle(self, http: web.Request) -> web.StreamResponse:
+        exchange = await self.identify(http)
+        unique_id = self.exchanges.add(exchange)
         try:
-            with exchange.interrupts:
-                await self.guard.check(exchange)
-                answer = await self._obtain(exchange)
+            with exchange.abort:
+                await self.access.check(exchange)
+                if exchange.route.runs_model:
+                    await self._bodies.read(exchange)
+                if not self.tickets.is_needed(exchange):
+                    return await self._pass_on(exchange)
+                if self.exchanges.is_draining:
+                    raise shutting_down()
+                queued = await self.tickets.submit(exchange)
                 try:
-                    return await relay(exchange, answer, self.admission.settle)
+                    return await self._make_attempts(exchange, queued)
                 finally:
-                    answer.response.release()  # before its end, this hangs up, which stops the GPU
+                    self.tickets.settle(exchange, queued)
         except Refusal as refusal:
-            return await refuse(exchange, refusal)
+            return await self.replies.refuse(exchange, refusal)
         except ConnectionError:  # writing to a client that has left
-            return exchange.response or web.Response(status=exchange.status)
+            return exchange.reply.response or web.Response(status=exchange.reply.ending.status)
         except Exception:
-            exchange.status, exchange.outcome = 500, "internal_error"
+            exchange.reply.ending = Ending(500, Outcome.INTERNAL_ERROR)
             raise
         finally:
-            del self.exchanges[exchange]
-            self.admission.settle(exchange, False)
-            if exchange.route.kind is Kind.MANAGES:
-                self.catalog.refresh()
-            elif exchange.ask.unloads:
-                self.catalog.look_soon()
-            self._on_record(exchange.record(self.gate.clock(), self.catalog.exists(exchange.model)))
+            exchange.body = b""
+            self.exchanges.remove(unique_id)
+            model_exists = bool(exchange.queued and self._catalog.exists(exchange.queued.plan.model))
+            self._on_record(record_of(exchange, model_exists, self._clock()))
 
-    def identify(self, request: web.Request) -> Exchange:
-        path_key, path = split_key(request.rel_url.raw_path)
-        caller = self._identifier.identify(request, path_key, self.settings)
-        query = request.rel_url.raw_query_string
-        target = ("" if path.startswith("/") else "/") + (f"{path}?{query}" if query else path)
-        route = classify(request.method, path)
-        return Exchange(request, self.settings, route, target, path_key, caller, self.gate.clock(), request_id(request))
+    async def _make_attempts(self, exchange: Exchange, queued: Queued) -> web.StreamResponse:
+        """A retry, a recall and a fallback are all one thing: the attempt is given up, and the loop makes another."""
+        keep_alive = KeepAlive(exchange, queued, self.replies, self._catalog)
+        try:
+            while True:
+                attempt = exchange.attempt = Attempt()
+                try:
+                    with exchange.abort:
+                        await self.tickets.wait_for_start(exchange, queued)
+                        await self._sender.send(exchange, queued)
+                        retry = queued.plan.after_answer(attempt, exchange.settings.upstream)
+                        if not retry:
+                            keep_alive.stop()
+                            return await self._relay.relay(exchange)
+                except Recalled:  # the scheduler has put it back in the queue itself
+                    continue
+                except Refusal as refusal:
+                    retry = queued.plan.after_refusal(attempt, refusal, exchange.settings.upstream)
+                    if not retry:
+                        raise
+                finally:
+                    attempt.hang_up()
+                    self.tickets.end_attempt(queued)
+                await self.tickets.retry(exchange, queued, retry)
+        finally:
+            keep_alive.stop()
 
-    async def _obtain(self, exchange: Exchange) -> Answer:
-        if exchange.route.runs_model:
-            exchange.body, exchange.ask = await self._intake.read(exchange)
-            if not self.admission.is_exempt(exchange):
-                if self.is_draining:
-                    raise shutting_down()
-                with KeepAlive(exchange, self.gate, self.catalog):
-                    return await self._dispatch.answer(exchange)
-        request = exchange.request
-        body = upload(exchange) if exchange.body is None and request.body_exists else exchange.body
-        exchange.expect(Awaiting.UPSTREAM)
-        return await self.upstream.send(request.method, exchange.target, for_upstream(exchange), body)
+    async def _pass_on(self, exchange: Exchange) -> web.StreamResponse:
+        """Whatever does not use this GPU has no ticket, and never waits."""
+        try:
+            await self._sender.pass_on(exchange)
+            if exchange.info.only_unloads:
+                self.tickets.model_unloaded(exchange)
+            return await self._relay.relay(exchange)
+        finally:
+            answer = exchange.attempt.answer
+            exchange.attempt.hang_up()
+            if exchange.route.kind is Kind.MANAGES and answer and answer.response.ok:
+                self._catalog.note_change()
 
-    async def watch(self) -> None:
-        """The work that goes on beside requests, for as long as the proxy serves."""
-        await asyncio.gather(self.catalog.watch(), watchdog.watch(self.exchanges))
+    async def identify(self, http: web.Request, route: Route | None = None) -> Exchange:
+        began = self._clock()
+        path_key, path = split_key(http.rel_url.raw_path)
+        route = route or classify(http.method, path)
+        caller = await self._identifier.identify(http, path_key, self.settings)
+        if not path.startswith("/"):
+            path = f"/{path}"
+        if http.rel_url.raw_query_string:
+            path = f"{path}?{http.rel_url.raw_query_string}"
+        return Exchange(http, route, path, path_key, _request_id(http), began, caller, self.settings)
 
     async def configure(self, settings: Settings) -> None:
-        before, self.settings = self.settings, settings
-        exchanges = list(self.exchanges)
-        for exchange in exchanges:
-            exchange.settings, old_key = settings, exchange.caller.key
-            if old_key and (key := settings.auth.by_digest.get(old_key.sha256)):
-                if key != old_key:
-                    exchange.caller = exchange.caller._replace(key=key)
-            elif old_key and _has_not_begun(exchange):
-                exchange.interrupts.throw(revoked(exchange.request))
+        before = self.settings
+        self.settings = settings
+        self.tickets.configure(settings)
         limits_changed = (before.rate_limiting, before.auth) != (settings.rate_limiting, settings.auth)
-        await self.admission.configure(settings, exchanges if limits_changed else ())
+        await self.exchanges.configure(settings, limits_changed)
 
-    def cancel(self, id: str) -> bool:
-        found = [exchange for exchange in self.exchanges if exchange.id == id]
-        for exchange in found:
-            exchange.interrupts.throw(Refusal(409, "cancelled", "an operator cancelled this request", final=True))
-        return bool(found)
-
-    async def drain(self) -> None:
-        """Turn away those who wait, and give the answers under way `drainTimeout` to finish."""
-        self.is_draining = True
-        self._drain_deadline = min(self._drain_deadline, self.gate.clock() + self.settings.server.drain_timeout)
-        while self.exchanges:
-            for exchange in list(self.exchanges):
-                if self.gate.clock() >= self._drain_deadline or (exchange.ticket and _has_not_begun(exchange)):
-                    exchange.interrupts.throw(shutting_down())
-            await asyncio.sleep(0.05)
-
-    def hurry(self) -> None:
-        self._drain_deadline = 0.0
+    async def do_chores(self) -> None:
+        """The work that goes on beside requests, for as long as the proxy serves."""
+        await asyncio.gather(*map(keep_running, (self.health.watch, self._catalog.watch, self._watchdog.watch)))
 
 
-def _has_not_begun(exchange: Exchange) -> bool:
-    return exchange.ticket.is_waiting if exchange.ticket else exchange.route.runs_model
+def _request_id(http: web.Request) -> str:
+    sent = http.headers.get("X-Request-Id")
+    return sent if sent and _WELL_FORMED_ID.fullmatch(sent) else f"{getrandbits(48):012x}"

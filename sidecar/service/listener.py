@@ -36,7 +36,7 @@ def raise_file_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-class Doorman:
+class ConnectionLimit:
     """A protocol factory that gives connections past the limit a 503."""
 
     def __init__(self, server: web.Server, limit: Callable[[], int]) -> None:

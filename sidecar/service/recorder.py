@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from sidecar.proxy.exchange import Record
+from sidecar.proxy.chores import log_fault
+from sidecar.proxy.record import Record
 
 BATCH_SECONDS = 0.02
 
@@ -11,8 +12,8 @@ BATCH_SECONDS = 0.02
 class Recorder:
     """It works in batches: no answer waits for it, and the same code run in a row takes less CPU."""
 
-    def __init__(self) -> None:
-        self.readers: list[Callable[[Record], None]] = []
+    def __init__(self, *readers: Callable[[Record], None]) -> None:
+        self._readers = readers
         self._records: list[Record] = []
 
     def add(self, record: Record) -> None:
@@ -21,7 +22,11 @@ class Recorder:
         self._records.append(record)
 
     def flush(self) -> None:
-        records, self._records = self._records, []
-        for read in self.readers:
+        records = self._records
+        self._records = []
+        for read in self._readers:
             for record in records:
-                read(record)
+                try:
+                    read(record)
+                except Exception as error:  # it costs this reader this record, and nothing more
+                    log_fault(error)

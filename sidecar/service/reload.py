@@ -11,8 +11,8 @@ import structlog
 
 from sidecar.config.load import ConfigError, parse, read, require_secrets
 from sidecar.config.settings import Settings, spelled
+from sidecar.proxy.chores import event_or_timeout, log_fault
 from sidecar.proxy.handler import Proxy
-from sidecar.proxy.waiting import event_or_timeout
 from sidecar.service import systemd
 
 log = structlog.get_logger()
@@ -27,6 +27,7 @@ _NEED_RESTART = (
     ("cluster", "url"),
     ("cluster", "password_env"),
 )
+_NO_FILE = "nothing to reload: the sidecar was started without --config"
 _MOST_CHANGES_SHOWN = 20
 
 
@@ -41,7 +42,9 @@ class Source(NamedTuple):
 class Reloader:
     def __init__(self, source: Source, proxy: Proxy) -> None:
         self.problem: str | None = None
-        self._path, self._handled, self._with_flags = source
+        self._path = source.path
+        self._handled = source.content  # as it was last read for a reload
+        self._with_flags = source.with_flags
         self._proxy = proxy
         self._asked = asyncio.Event()
         self._one_at_a_time = asyncio.Lock()
@@ -52,35 +55,44 @@ class Reloader:
     async def watch(self) -> None:
         content = self._handled
         while True:
-            asked = await event_or_timeout(self._asked, POLL_SECONDS if self._path else None)
+            is_asked = await event_or_timeout(self._asked, POLL_SECONDS if self._path else None)
             self._asked.clear()
-            previous, content = content, self._content()
-            # Unchanged for one poll, so that a file that is still being written is not taken for whole.
-            if asked or self._handled != content == previous:
+            previous = content
+            content = await asyncio.to_thread(self._content)  # it may be on a disk that is slow, or far away
+            is_settled = content == previous  # so a file that is still being written is not taken for whole
+            if is_asked or (is_settled and content != self._handled):
                 await self.reload()
 
     async def reload(self) -> str | None:
         """Returns why the file was not applied, if it was not."""
         if not self._path:
-            log.warning(problem := "nothing to reload: the sidecar was started without --config")
-            return problem
+            log.warning(_NO_FILE)
+            return _NO_FILE
         async with self._one_at_a_time:
             systemd.notify_reloading()
-            try:
-                self._handled = None
-                content = self._handled = read(self._path)
-                await self._apply(self._with_flags(await asyncio.to_thread(parse, content, str(self._path))))
-                self.problem = None
-            except ConfigError as error:
-                if str(error) != self.problem:
-                    log.error("the configuration was not applied; the old one stays in force", problem=str(error))
-                self.problem = str(error)
+            problem = await self._try(self._path)
+            if problem and problem != self.problem:
+                log.error("the configuration was not applied; the old one stays in force", problem=problem)
+            self.problem = problem
             systemd.notify("READY=1")
-            return self.problem
+            return problem
+
+    async def _try(self, path: Path) -> str | None:
+        self._handled = None
+        try:
+            self._handled = await asyncio.to_thread(read, path)
+            settings = await asyncio.to_thread(parse, self._handled, str(path))
+            await self._apply(self._with_flags(settings))
+        except ConfigError as error:
+            return str(error)
+        except Exception as error:  # whatever a file does to the parser, it is only a file that is refused
+            log_fault(error)
+            return f"{path}: cannot be understood ({type(error).__name__}); undo the last change to it"
+        return None
 
     def _content(self) -> bytes | None:
-        with suppress(OSError):
-            return self._path.read_bytes() if self._path else None
+        with suppress(ConfigError):
+            return read(self._path) if self._path else None
         return None
 
     async def _apply(self, new: Settings) -> None:
@@ -88,7 +100,8 @@ class Reloader:
         if old.auth.keys and not new.auth.keys:
             raise ConfigError("it lists no keys, and turning authentication off takes a restart")
         for section, name in _NEED_RESTART:
-            if getattr(getattr(new, section), name) != (current := getattr(getattr(old, section), name)):
+            current = getattr(getattr(old, section), name)
+            if getattr(getattr(new, section), name) != current:
                 log.warning("a changed setting needs a restart", setting=f"{section}.{spelled(name)}")
                 new = replace(new, **{section: replace(getattr(new, section), **{name: current})})
         require_secrets(new)
@@ -107,7 +120,8 @@ def changes(old: Any, new: Any, setting: str) -> Iterator[str]:
             name = f"{setting}.{spelled(field.name)}".lstrip(".")
             yield from changes(getattr(old, field.name), getattr(new, field.name), name)
     elif isinstance(old, dict) or type(old) is tuple:
-        before, after = _by_name(old), _by_name(new)
+        before = _by_name(old)
+        after = _by_name(new)
         for name in before | after:
             if name in before and name in after:
                 yield from changes(before[name], after[name], f"{setting}[{name}]")
@@ -132,6 +146,6 @@ def _by_name(items: Any) -> dict[str, Any]:
 
 
 def _shown(value: Any) -> str:
-    return (
-        "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(getattr(value, "name", value))
-    )
+    if value is None:
+        return "unset"
+    return f"{value:g}" if isinstance(value, float) else str(getattr(value, "name", value))

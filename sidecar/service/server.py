@@ -5,132 +5,153 @@ import os
 import secrets
 import signal
 import socket
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import aiohttp
 import structlog
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 
 from sidecar import __version__
-from sidecar.config.settings import Settings
+from sidecar.config.rules import policy_for
+from sidecar.config.settings import Price, Settings
 from sidecar.config.values import Address
-from sidecar.protocol.routes import MODEL_ROUTES
-from sidecar.proxy import headers
-from sidecar.proxy.exchange import Record
+from sidecar.protocol.text import Json, digest
+from sidecar.proxy.chores import keep_running
 from sidecar.proxy.handler import Proxy
-from sidecar.proxy.intake import defer_continue
-from sidecar.proxy.upstream import open_session
-from sidecar.service import listener, logs, state, systemd
-from sidecar.service.endpoints import Endpoints
-from sidecar.service.metrics import Metrics
-from sidecar.service.pauses import Collector
+from sidecar.proxy.scheduler_driver import SchedulerDriver
+from sidecar.proxy.upstream.client import open_session
+from sidecar.service import listener, state_folder, systemd
+from sidecar.service.admin.endpoints import Endpoints
+from sidecar.service.admin.metrics import Gauge, LiveMetrics, RequestMetrics
+from sidecar.service.admin.recent_records import RecentRecords
+from sidecar.service.admin.status import Status
+from sidecar.service.application import application
+from sidecar.service.gc_tuning import GcTuning
+from sidecar.service.log.request_line import log_request
 from sidecar.service.recorder import Recorder
 from sidecar.service.reload import Reloader, Source
-from sidecar.service.status import Status
-from sidecar.service.usage import Usage
+from sidecar.service.usage.store import UsageStore
 
 if TYPE_CHECKING:
-    from sidecar.service.cluster import Cluster
+    from sidecar.service.cluster.sharing import Cluster
 
 log = structlog.get_logger()
 
-HANDLER_ARGS = {
-    "handler_cancellation": True,  # a client that leaves frees its place at once
-    "auto_decompress": False,
-    "access_log": None,
-    "keepalive_timeout": 120,  # longer than Go's 90 s, so that the client is the one to close
-    "max_line_size": 32 << 10,
-    "max_field_size": 32 << 10,
-    "max_headers": 128,
-}
+FIRST_POLL_SECONDS = 0.3  # an upstream that is slow to answer must not keep the proxy from starting
 
 
 class Server:
     def __init__(self, settings: Settings, source: Source, session: aiohttp.ClientSession) -> None:
-        self._folder = state.folder()
-        self.recorder = Recorder()
-        self.proxy = Proxy(settings, session, self.recorder.add)
-        self.status = Status(self.proxy)
-        self.metrics = Metrics(self.proxy)
-        self.usage = Usage(self._folder / state.USAGE, self.proxy.gate.scheduler.quotas)
-        self.recorder.readers += [logs.request, self.metrics.add, self.status.add, self._add_usage]
-        self.reloader = Reloader(source, self.proxy)
-        self.metrics.add_gauge("usage_store_ok", "1 while usage is being stored", lambda: not self.usage.problem)
-        self.metrics.add_gauge("config_ok", "1 if the file as saved is in force", lambda: not self.reloader.problem)
-        self.cluster = self._join_cluster() if settings.cluster.url else None
+        self._folder = state_folder.folder()
+        driver = SchedulerDriver(policy_for(settings))
+        self._cluster = self._join_cluster(settings, driver) if settings.cluster.url else None
 
-    def application(self) -> web.Application:
-        app = web.Application(handler_args=HANDLER_ARGS)
-        own = Endpoints(
-            self.proxy, self.status, self.metrics, self.recorder, self.reloader, self._admin_token(), self._health
+        registry = CollectorRegistry()
+        recent = RecentRecords(driver.clock)
+        self._usage = UsageStore(self._folder / state_folder.USAGE, driver, self._price_of)
+        self._recorder = Recorder(log_request, RequestMetrics(registry).add, recent.add, self._usage.add)
+
+        proxy = Proxy(settings, session, driver, self._recorder.add, self._cluster.claim if self._cluster else None)
+        self._proxy = proxy
+        self._reloader = Reloader(source, proxy)
+        self._status = Status(driver, proxy.exchanges, proxy.tickets, proxy.health, recent)
+        self._endpoints = Endpoints(
+            proxy=proxy,
+            driver=driver,
+            status=self._status,
+            metrics=LiveMetrics(registry, driver, proxy.health, self._gauges()),
+            recorder=self._recorder,
+            reloader=self._reloader,
+            token_digest=digest(self._admin_token()),
+            chores_status=self._chores_status,
         )
-        app.add_routes(own.routes())
-        for path in (*MODEL_ROUTES, "/{path:(?s:.*)}"):  # the last takes all; the others are only found faster
-            app.router.add_route("*", path, self.proxy.handle, expect_handler=defer_continue)
-        app.on_response_prepare.append(headers.drop_defaults)
-        return app
 
     async def run(self, sockets: list[socket.socket]) -> None:
-        loop, proxy, stop = asyncio.get_running_loop(), self.proxy, asyncio.Event()
-        cluster = self.cluster
-        for number, action in (
-            (signal.SIGTERM, stop.set),
-            (signal.SIGINT, stop.set),
-            (signal.SIGHUP, self.reloader.ask),
-        ):
-            loop.add_signal_handler(number, action)
-        runner = web.AppRunner(self.application(), shutdown_timeout=1)
+        loop = asyncio.get_running_loop()
+        stop = asyncio.Event()
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, self._reloader.ask)
+        runner = web.AppRunner(application(self._proxy, self._endpoints.routes()), shutdown_timeout=1)
         await runner.setup()
         assert runner.server
-        await asyncio.gather(self.usage.restore(proxy.admission.rules.limits), proxy.catalog.start())
+        await asyncio.gather(self._usage.restore(), self._first_poll())
 
-        async with asyncio.TaskGroup() as group:  # if a chore fails, so does the service, and systemd restarts it
-            group.create_task(self.usage.keep_writing())
-            chores = [proxy.watch(), self.reloader.watch(), self._heartbeat(), *([cluster.run()] if cluster else [])]
-            tasks = [group.create_task(chore) for chore in chores]
-            doorman = listener.Doorman(runner.server, lambda: proxy.settings.server.max_connections)
-            servers = [await loop.create_server(doorman, sock=sock, backlog=listener.BACKLOG) for sock in sockets]
+        chores = [self._proxy.do_chores, self._reloader.watch, self._heartbeat]
+        if self._cluster:
+            chores.append(self._cluster.run)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(keep_running(self._usage.keep_writing))  # it ends by itself, after its last write
+            tasks = [group.create_task(keep_running(chore)) for chore in chores]
+            accept = listener.ConnectionLimit(runner.server, lambda: self._proxy.settings.server.max_connections)
+            servers = [await loop.create_server(accept, sock=sock, backlog=listener.BACKLOG) for sock in sockets]
             self._announce(Address(*servers[0].sockets[0].getsockname()[:2]))
             await stop.wait()
-
-            systemd.notify("STOPPING=1")
-            log.info("stopping: running answers may finish, and waiting requests are told to try again")
-            loop.add_signal_handler(signal.SIGINT, proxy.hurry)
-            for server in servers:  # under systemd the socket stays open, and holds connections for our successor
-                server.close()
-            await asyncio.sleep(0.1)  # a connection that was just accepted has yet to send its request
-            await proxy.drain()
-            await runner.cleanup()
-            self.recorder.flush()
-            self.usage.stop()
-            if cluster:
-                await cluster.flush()
+            await self._stop(servers, runner)
             for task in tasks:
                 task.cancel()
 
-    def _add_usage(self, record: Record) -> None:
-        self.usage.add(record, self.proxy.settings.prices.get(record.model))
+    async def _stop(self, servers: list[asyncio.Server], runner: web.AppRunner) -> None:
+        systemd.notify("STOPPING=1")
+        log.info("stopping: running answers may finish, and waiting requests are told to try again")
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._proxy.exchanges.hurry)
+        for server in servers:  # under systemd the socket stays open, and holds connections for our successor
+            server.close()
+        await asyncio.sleep(0.1)  # a connection that was just accepted has yet to send its request
+        await self._proxy.exchanges.drain(self._proxy.settings.server.drain_timeout)
+        await runner.cleanup()
+        self._recorder.flush()
+        self._usage.stop()
+        if self._cluster:
+            await self._cluster.flush()
 
-    def _health(self) -> dict[str, Any]:
-        cluster = self.cluster
-        problems = (self.reloader.problem, self.usage.problem, cluster and cluster.problem)
-        return {"problems": list(filter(None, problems))} | ({"cluster": cluster.status()} if cluster else {})
+    async def _first_poll(self) -> None:
+        with suppress(Exception):  # the chore that polls goes on with it, and logs any fault
+            await asyncio.wait_for(self._proxy.health.poll(), FIRST_POLL_SECONDS)
 
-    def _join_cluster(self) -> "Cluster":
+    async def _heartbeat(self) -> None:
+        gc_tuning = GcTuning()
+        while True:
+            systemd.notify("WATCHDOG=1")
+            systemd.notify(f"STATUS={self._status.tick()}")
+            gc_tuning.collect_if_due(len(self._proxy.exchanges))
+            await asyncio.sleep(1)
+
+    def _price_of(self, model: str) -> Price | None:
+        return self._proxy.settings.prices.get(model)
+
+    def _gauges(self) -> list[Gauge]:
+        gauges = [
+            Gauge("queue_capacity", "Requests that may wait", lambda: self._proxy.settings.queue.capacity),
+            Gauge("usage_store_ok", "1 while usage is being stored", lambda: not self._usage.problem),
+            Gauge("config_ok", "1 if the file as saved is in force", lambda: not self._reloader.problem),
+        ]
+        cluster = self._cluster
+        if cluster:
+            gauges.append(Gauge("cluster_up", "1 while limits are shared through Valkey", lambda: not cluster.problem))
+        return gauges
+
+    def _chores_status(self) -> Json:
+        chores = (self._reloader, self._usage, self._cluster)
+        status: Json = {"problems": [chore.problem for chore in chores if chore and chore.problem]}
+        if self._cluster:
+            status["cluster"] = self._cluster.status()
+        return status
+
+    def _join_cluster(self, settings: Settings, driver: SchedulerDriver) -> "Cluster":
         try:
-            from sidecar.service.cluster import Cluster  # here, so that one machine needs none of it
-
-            cluster = Cluster(self.proxy, self._folder)
+            from sidecar.service.cluster.sharing import Cluster  # here, so that one machine needs none of it
         except ModuleNotFoundError as error:
             log.error("cluster.url needs an extra: pip install '.[valkey]' in the checkout", missing=error.name)
             raise SystemExit(2) from None
-        self.metrics.add_gauge("cluster_up", "1 while limits are shared through Valkey", lambda: not cluster.problem)
-        return cluster
+        return Cluster(settings.cluster, driver, self._folder)
 
     def _admin_token(self) -> str:
-        variable = self.proxy.settings.admin.token_env
+        variable = self._proxy.settings.admin.token_env
         try:
-            stored = state.admin_token(self._folder)
+            stored = state_folder.admin_token(self._folder)
         except OSError as error:
             log.error("the state folder cannot be written", folder=str(self._folder), problem=error.strerror)
             stored = secrets.token_urlsafe(32)
@@ -138,20 +159,13 @@ class Server:
 
     def _announce(self, address: Address) -> None:
         try:
-            (self._folder / state.ADDRESS).write_text(f"{address.reachable}\n")
+            (self._folder / state_folder.ADDRESS).write_text(f"{address.reachable}\n")
         except OSError as error:
             log.warning("`status` will need --config: the address was not stored", problem=error.strerror)
-        limits = "; ".join(self.proxy.admission.rules.describe())
-        log.info("rate limit configuration loaded", limits=limits, keys=len(self.proxy.settings.auth.keys))
-        log.info("serving", listen=str(address), upstream=self.proxy.upstream.url, version=__version__)
+        limits = "; ".join(self._proxy.tickets.rules.describe())
+        log.info("rate limit configuration loaded", limits=limits, keys=len(self._proxy.settings.auth.keys))
+        log.info("serving", listen=str(address), upstream=self._proxy.health.url, version=__version__)
         systemd.notify("READY=1")
-
-    async def _heartbeat(self) -> None:
-        collector = Collector()
-        while True:
-            systemd.notify("WATCHDOG=1", f"STATUS={self.status.tick()}")
-            collector.tick(len(self.proxy.exchanges))
-            await asyncio.sleep(1)
 
 
 async def serve(settings: Settings, source: Source, sockets: list[socket.socket]) -> None:

@@ -4,9 +4,8 @@ from typing import Any
 
 import msgspec
 
+from sidecar.protocol.text import Json
 from sidecar.simulation.engine import Job
-
-Json = dict[str, Any]
 
 
 def word(index: int) -> str:

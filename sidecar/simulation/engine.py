@@ -32,6 +32,7 @@ class Job:
     prompt: str = ""
     tokens: int = 1
     options: Hashable = ()
+    unloads: bool = False  # keep_alive: 0
     # Filled in as it runs.
     load_seconds: float = 0.0
     prompt_seconds: float = 0.0
@@ -50,6 +51,7 @@ class _Runner:
     users: int = 0
     active: int = 0
     idle: asyncio.Event = field(default_factory=asyncio.Event)
+    unloads_when_idle: bool = False
 
 
 class Engine:
@@ -68,6 +70,7 @@ class Engine:
         runner = await self._runner_for(job)
         job.load_seconds = loop.time() - began
         runner.users += 1
+        runner.unloads_when_idle |= job.unloads
         try:
             await runner.slots.acquire()
         except asyncio.CancelledError:
@@ -99,6 +102,8 @@ class Engine:
         runner.users -= 1
         if not runner.users:
             runner.idle.set()
+            if runner.unloads_when_idle:
+                self.runners = {model: other for model, other in self.runners.items() if other is not runner}
 
     def _read(self, runner: _Runner, prompt: str) -> float:
         shared = [
@@ -130,14 +135,14 @@ class Engine:
                 while victim.users:
                     victim.idle.clear()
                     await victim.idle.wait()
-                del self.runners[model]
+                self.runners.pop(model, None)
         slots = 1 if job.model in small else self.profile.parallel
         runner = self.runners[job.model] = _Runner(job.options, asyncio.Semaphore(slots))
         self._loading[job.model] = asyncio.Event()
         try:
             await _sleep(0.0 if job.model in small else self.profile.load_seconds)
         except asyncio.CancelledError:
-            del self.runners[job.model]
+            self.runners.pop(job.model, None)
             raise
         finally:
             self._loading.pop(job.model).set()

@@ -2,24 +2,33 @@
 
 import json
 from contextlib import aclosing
-from typing import Any
+from typing import NamedTuple
 
 from aiohttp import web
 
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.routes import MODEL_ROUTES, Kind, Route
+from sidecar.protocol.text import Json, digest
 from sidecar.simulation import answers
 from sidecar.simulation.engine import Engine, Job, Profile
 
-CHAT_MODEL, OTHER_MODEL, EMBEDDER = "qwen3:32b", "qwen3:8b", "nomic-embed-text:latest"
+CHAT_MODEL = "qwen3:32b"
+OTHER_MODEL = "qwen3:8b"
+EMBEDDER = "nomic-embed-text:latest"
 DEFAULT_TOKENS = 8
+
+
+class Modelfile(NamedTuple):
+    weights: str  # the name of the model that they came with
+    num_ctx: int | None = None
 
 
 class SimulatedOllama:
     def __init__(self, profile: Profile) -> None:
         profile.small_models += (EMBEDDER,)
         self.engine = Engine(profile)
-        self.models = [CHAT_MODEL, OTHER_MODEL, EMBEDDER]
+        self.models = {name: Modelfile(name) for name in (CHAT_MODEL, OTHER_MODEL, EMBEDDER)}
+        self.tokens_in_a_chunk = 1
         self.share_on_gpu = 1.0
 
     def application(self) -> web.Application:
@@ -43,43 +52,61 @@ class SimulatedOllama:
             case "/api/ps":
                 return web.json_response({"models": [self._model(name) for name in self.engine.runners]})
             case "/api/show":
-                return web.json_response({"capabilities": ["completion"], "model_info": {}})
+                asked = json.loads(await request.read())
+                return self._show(parse_model(asked.get("model") or asked.get("name", "")).name)
         return web.Response(status=404, text="404 page not found")
 
-    def _model(self, name: str) -> dict[str, Any]:
+    def job_for(self, route: Route, body: Json) -> Job | None:
+        """None if there is no such model."""
+        modelfile = self.models.get(parse_model(body["model"]).name)
+        if not modelfile:
+            return None
+        options = (body.get("options") if route.native else None) or {}
+        cap = body.get(route.cap) if route.cap else options.get("num_predict")
+        prompt = "".join(json.dumps(body[field]).rstrip('"]') for field in route.prompt if field in body)
+        tokens = 0 if route.kind is Kind.EMBEDS else max(cap or DEFAULT_TOKENS, 1)
+        unloads = route.native and body.get("keep_alive") == 0
+        return Job(modelfile.weights, prompt, tokens, options.get("num_ctx") or modelfile.num_ctx, unloads)
+
+    def _model(self, name: str) -> Json:
         size = 20 << 30
-        return {"name": name, "model": name, "digest": name, "size": size, "size_vram": int(size * self.share_on_gpu)}
+        sizes = {"size": size, "size_vram": int(size * self.share_on_gpu)}
+        return {"name": name, "model": name, "digest": digest(repr(self.models[name])), **sizes}
+
+    def _show(self, name: str) -> web.Response:
+        if name not in self.models:
+            return web.json_response({"error": f"model '{name}' not found"}, status=404)
+        weights, num_ctx = self.models[name]
+        files = {
+            "modelfile": f"FROM /blobs/sha256-{digest(weights)}",
+            "parameters": f"num_ctx {num_ctx}" * bool(num_ctx),
+        }
+        return web.json_response({"capabilities": ["completion"], "model_info": {}, **files})
 
     async def _infer(self, request: web.Request, route: Route) -> web.StreamResponse:
         try:
             body = json.loads(await request.read())
-            job = job_for(route, body)
+            job = self.job_for(route, body)
         except (ValueError, KeyError, TypeError, AttributeError):
             return web.json_response(route.api.error(400, "invalid request", ""), status=400)
-        if job.model not in self.models:
-            return web.json_response(route.api.error(404, f"model '{job.model}' not found", ""), status=404)
+        if not job:
+            return web.json_response(route.api.error(404, f"model '{body['model']}' not found", ""), status=404)
 
-        shape, stream = answers.shape_of(route.name)(route.name, body, job), body.get("stream")
+        shape = answers.shape_of(route.name)(route.name, body, job)
+        stream = body.get("stream")
         if route.kind is Kind.EMBEDS or not (route.native if stream is None else stream):
-            async for _ in self.engine.run(job, step=16):
+            async for _ in self.engine.run(job, step=max(16, self.tokens_in_a_chunk)):
                 pass
             return web.json_response(shape.whole())
 
         response = web.StreamResponse(headers={"Content-Type": route.api.stream_type})
-        async with aclosing(self.engine.run(job)) as tokens:
-            index = 0
-            async for _ in tokens:
-                if not index:  # as in Ollama, nothing is sent before the first token
+        async with aclosing(self.engine.run(job, self.tokens_in_a_chunk)) as chunks:
+            sent = 0
+            async for tokens in chunks:
+                if not sent:  # as in Ollama, nothing is sent before the first token
                     await response.prepare(request)
-                await response.write((b"" if index else shape.opening()) + shape.piece(answers.word(index)))
-                index += 1
+                words = "".join(map(answers.word, range(sent, sent + tokens)))
+                await response.write((b"" if sent else shape.opening()) + shape.piece(words))
+                sent += tokens
         await response.write_eof(shape.closing())
         return response
-
-
-def job_for(route: Route, body: dict[str, Any]) -> Job:
-    options = body.get("options") or {}
-    cap = body.get(route.cap) if route.cap else options.get("num_predict")
-    prompt = "".join(json.dumps(body[field]).rstrip('"]') for field in route.prompt if field in body)
-    tokens = 0 if route.kind is Kind.EMBEDS else max(cap or DEFAULT_TOKENS, 1)
-    return Job(parse_model(body["model"]).name, prompt, tokens, options.get("num_ctx"))

@@ -77,7 +77,8 @@ async def overhead(folder, valkey, enter):
                 for figure, of in FIGURES.items():
                     before, after = of(times[alone]), of(times[sharing])
                     print(f"  {name}, {load}, {figure}: {before:.2f} alone, {after:.2f} sharing: {after - before:+.2f}")
-            assert (await peer.status())["buckets"] and not sharing.lines("Valkey is away"), "nothing was shared"
+            assert (await peer.status())["buckets"], "nothing was shared"
+            assert not sharing.lines("Valkey is away"), "nothing was shared"
 
 
 async def main():

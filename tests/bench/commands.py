@@ -22,9 +22,10 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 from sidecar.cli.top import REFRESH_SECONDS
-from sidecar.service import paths, state
+from sidecar.service import state_folder
+from sidecar.service.admin import urls
 from sidecar.service.listener import raise_file_limit
-from sidecar.service.usage_file import Row, UsageFile
+from sidecar.service.usage.file import Row, UsageFile
 from sidecar.simulation.engine import Profile
 from tests.support.process import COMMAND, Sidecar, bearer, chat, key_entry, until, user
 from tests.support.upstream import ScriptedOllama
@@ -88,7 +89,8 @@ async def top(env, frame):
         await until(lambda number=number: output.count(b"q quits") >= number)
         seconds, began = time.perf_counter() - began, time.perf_counter() + REFRESH_SECONDS
     os.write(ours, b"q")
-    assert await process.wait() == 0 and b"Lost" not in output
+    assert await process.wait() == 0
+    assert b"Lost" not in output
     loop.remove_reader(ours)
     os.close(ours)
     os.close(theirs)
@@ -130,7 +132,7 @@ async def a_year_of_usage(folder):
         return *counts, random.uniform(0, 900), random.uniform(0, 90), random.random()
 
     rows = (Row(day, f"user{n}", "qwen3:32b", *figures()) for day in days for n in range(USAGE_CALLERS))
-    with closing((file := UsageFile(folder / state.USAGE, writable=True)).db):
+    with closing((file := UsageFile(folder / state_folder.USAGE, writable=True)).db):
         file.write(rows, days[-1], {})
     heading(f"usage, {DAYS} days of {USAGE_CALLERS:,} callers")
     env = {"STATE_DIRECTORY": str(folder)}
@@ -169,7 +171,8 @@ async def full_queue(sidecar):
             if (number + 1) % 1000 == 0:
                 await until(partial(has_depth, sidecar, number + 1))
         yield arrivals
-        assert await has_depth(sidecar, WAITING) and not reader.done()
+        assert await has_depth(sidecar, WAITING)
+        assert not reader.done()
         reader.cancel()
         await sidecar.close()
 
@@ -197,8 +200,8 @@ async def under_load(folder, ollama):
             "status --json": partial(run, sidecar.env, "status", "--json"),
             "top, until its first frame": partial(top, sidecar.env, 1),
             "top, a later frame": partial(top, sidecar.env, 2),
-            "GET the status path, ?limit=20": partial(fetch, sidecar, f"{paths.STATUS}?limit=20", sidecar.admin),
-            "GET the status path, whole": partial(fetch, sidecar, paths.STATUS, sidecar.admin),
+            "GET the status path, ?limit=20": partial(fetch, sidecar, f"{urls.STATUS}?limit=20", sidecar.admin),
+            "GET the status path, whole": partial(fetch, sidecar, urls.STATUS, sidecar.admin),
             "GET /metrics": partial(fetch, sidecar, "/metrics", sidecar.admin),
             "GET /sidecar/queue": partial(fetch, sidecar, "/sidecar/queue", KEY | user("user7")),
             f"a reload that changes {KEYS:,} keys": reload,

@@ -12,11 +12,11 @@ from statistics import median
 
 import uvloop
 
-from sidecar.core.limits import Charge, Limit
-from sidecar.core.scheduler import Policy, Scheduler
-from sidecar.core.ticket import Report, Runner, Ticket
+from sidecar.core.policy import Account, Policy, RateLimit
+from sidecar.core.request import Request, Runner, Target, Usage
+from sidecar.core.scheduler import Scheduler
 from sidecar.service.listener import raise_file_limit
-from sidecar.service.usage_file import UsageFile
+from sidecar.service.usage.file import UsageFile
 from sidecar.simulation.engine import Profile
 from tests.bench import peers
 from tests.support import raw
@@ -66,19 +66,20 @@ async def held():
 
 def cost_at_depth(depth):
     """Microseconds in the core for one request's whole life, with the queue kept this deep."""
-    scheduler, limit, now = Scheduler(Policy(slots=1, capacity=10**6)), Limit("global", "requests", 1000, 100), 0.0
+    scheduler = Scheduler(Policy(slots=1, capacity=10**6, rate_limits=(RateLimit("global", "requests", 1000, 100),)))
+    now = 0.0
 
     def arrive(index):
         caller = f"caller{index % (depth // 3)}"
-        scheduler.submit(Ticket(caller, Runner("a"), charges=[Charge(limit, caller)]), now)
+        scheduler.submit(Request(caller), Target(Runner("a"), (Account("global", "requests", caller),)), now)
 
     for index in range(depth):
         arrive(index)
     began = time.process_time()
     for index in range(30_000):
-        (ticket,) = scheduler.step(now)
+        (ticket,) = scheduler.step(now).tickets
         now += 1
-        scheduler.release(ticket, now, Report(True, 10, 30))
+        scheduler.release(ticket, Usage(True, 10, 30), now)
         arrive(index)
     return (time.process_time() - began) / 30_000 * 1e6
 

@@ -113,7 +113,9 @@ async def main(seconds=600):
         outcomes, sent = await sidecar.metric("sidecar_requests_total"), sum(seen.values())
         gauges = [await sidecar.metric(f"sidecar_{name}") for name in ("queue_depth", "queue_bytes", "running")]
         print(f"Clients saw {dict(seen)}; {sent:,} sent, {outcomes:,.0f} outcomes; gauges {gauges}")
-        assert (outcomes, gauges, sidecar.lines("internal error")) == (sent, [0, 0, 0], [])
+        assert outcomes == sent
+        assert gauges == [0, 0, 0]
+        assert sidecar.lines("internal error") == []
 
 
 if __name__ == "__main__":

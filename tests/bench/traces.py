@@ -1,4 +1,4 @@
-"""Replays two public traces through the real core, in virtual time, on the simulated GPU.
+"""Replays two public traces through the real proxy, in virtual time, on the simulated GPU.
 
 ./run bench traces CONV.csv CODE.csv
 """
@@ -13,7 +13,8 @@ from statistics import median, quantiles
 
 from sidecar.simulation.engine import Profile
 from tests.support.forecasts import median_error, naive_error, unlike_callers
-from tests.support.virtual import World, now, run
+from tests.support.virtual import now, run
+from tests.support.world import World
 
 HOURS, CHAT_USERS = 4, 8
 CHAT_LOAD, BATCH_LOAD = 0.30, 0.55
@@ -59,7 +60,7 @@ def main(conv, code):
     print(f"p95 is {p95['first come, first served'] / p95['sidecar']:.0f}x lower")
     unlike = [result for seed in range(100, 105) for result in run(mixed(seed))]
     # After the last arrival the queue only drains, which no forecast could know.
-    results = [result for result in results if result.ticket.started < HOURS * 3600]
+    results = [result for result in results if result.sent < HOURS * 3600]
     for name, subset in (("traces", results), ("traces, chat only", chats), ("unlike callers", unlike)):
         errors = f"{median_error(subset):.0%}, depth times mean service time {naive_error(subset):.0%}"
         print(f"median forecast error, {name}: {errors}")

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from sidecar.cli import Failure, install, install_copy, install_paths
-from sidecar.cli.install_ollama import Ollama, new_address
-from sidecar.cli.install_plan import Change, applied, write
+from sidecar.cli import Failure, install
+from sidecar.cli.installer import package_copy, paths
+from sidecar.cli.installer.ollama_service import Ollama, new_address
+from sidecar.cli.installer.plan import Change, applied, write
 from sidecar.config.load import parse
 from sidecar.config.values import Address
 from tests.support import needs
@@ -26,7 +27,7 @@ LOCAL, PUBLIC = Ollama(Address("127.0.0.1", 11434), None, True), Ollama(Address(
 @pytest.fixture
 def dry_run(tmp_path):
     """`install --dry-run`, with a systemctl that shows these properties of ollama.service and can do nothing else."""
-    if install_paths.CONFIG.exists() or install_paths.SERVICE_UNIT.exists():
+    if paths.CONFIG.exists() or paths.SERVICE_UNIT.exists():
         pytest.skip("the plan depends on the sidecar that is installed on this machine")
     systemctl = tmp_path / "systemctl"
     systemctl.write_text('#!/bin/sh\ncase $1 in show) printenv "${3#*=}";; show-environment) ;; *) exit 1;; esac\n')
@@ -50,7 +51,8 @@ def dry_run(tmp_path):
 )
 async def test_the_socket_takes_the_address_that_ollama_had(dry_run, environment, listens, any_host):
     code, plan, _ = await dry_run(Environment=environment)
-    assert code == 0 and f"ListenStream={listens}\n" in plan
+    assert code == 0
+    assert f"ListenStream={listens}\n" in plan
     assert ('allowedHosts: ["*"]' in plan) == any_host
 
 
@@ -59,7 +61,9 @@ async def test_the_last_environment_file_wins(dry_run, tmp_path):
     (tmp_path / "b.env").write_text('OLLAMA_HOST="127.0.0.1:2"\n# OLLAMA_HOST=:3\n')
     files = f"{tmp_path}/*.env (ignore_errors=no)\n{tmp_path}/absent (ignore_errors=yes)"
     _, plan, _ = await dry_run(Environment="OLLAMA_HOST=:4 OLLAMA_NUM_PARALLEL=2", EnvironmentFiles=files)
-    assert "ListenStream=127.0.0.1:2\n" in plan and "slots: 3" in plan and "secret" not in plan
+    assert "ListenStream=127.0.0.1:2\n" in plan
+    assert "slots: 3" in plan
+    assert "secret" not in plan
 
 
 @pytest.mark.parametrize(
@@ -74,14 +78,15 @@ async def test_the_last_environment_file_wins(dry_run, tmp_path):
 )
 async def test_what_cannot_be_installed_is_explained(dry_run, properties, says):
     code, plan, error = await dry_run(**properties)
-    assert (code, plan) == (1, "") and says in error
+    assert (code, plan) == (1, "")
+    assert says in error
 
 
 def test_ollama_moves_to_a_port_that_is_free_and_not_its_own(monkeypatch, tmp_path):
-    monkeypatch.setattr("sidecar.cli.install_ollama.OLLAMA_ADDRESS", earlier := tmp_path / "earlier.env")
+    monkeypatch.setattr("sidecar.cli.installer.ollama_service.OLLAMA_ADDRESS", earlier := tmp_path / "earlier.env")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         own, free = needs.free_port(), needs.free_port()
-        monkeypatch.setattr("sidecar.cli.install_ollama._SPARE_PORTS", [taken.getsockname()[1], own, free])
+        monkeypatch.setattr("sidecar.cli.installer.ollama_service._SPARE_PORTS", [taken.getsockname()[1], own, free])
         ollama = LOCAL._replace(address=Address("", own))
         assert new_address(ollama).port not in (own, taken.getsockname()[1])
         earlier.write_text("OLLAMA_HOST=127.0.0.1:1234\n")
@@ -98,7 +103,9 @@ def test_the_first_config_is_valid_and_agrees_with_ollama(tmp_path, ollama):
 def test_a_kept_config_is_compared_with_ollama(tmp_path):
     (config := tmp_path / "config.yaml").write_text("queue: {slots: 1}")
     addresses, hosts, slots = install.disagreements(config, PUBLIC, BEHIND)
-    assert "0.0.0.0:11434" in addresses and "allowedHosts" in hosts and "OLLAMA_NUM_PARALLEL is 4" in slots
+    assert "0.0.0.0:11434" in addresses
+    assert "allowedHosts" in hosts
+    assert "OLLAMA_NUM_PARALLEL is 4" in slots
     for text, says in (("queue: {slots: some}", "line 1"), ("server: {listen: 11434}", "at itself")):
         config.write_text(text)
         with pytest.raises(Failure, match=says):
@@ -137,12 +144,13 @@ def test_changes_are_undone_by_an_interruption_or_a_failed_write(tmp_path, chang
 
 
 def test_the_copy_runs_by_itself_and_holds_only_what_it_needs(tmp_path):
-    install_copy.make(tmp_path / "made")
+    package_copy.make(tmp_path / "made")
     copy = (tmp_path / "made").rename(tmp_path / "moved here")
     (tmp_path / "link").symlink_to(copy / "bin/ollama-sidecar")
     # It has imported the whole server by the time it refuses the flag.
     result = subprocess.run([tmp_path / "link", "serve", "--listen", ":none"], capture_output=True, text=True)
-    assert result.returncode == 2 and "--listen: expected" in result.stderr
+    assert result.returncode == 2
+    assert "--listen: expected" in result.stderr
     assert (copy / "packages/sidecar/systemd/ollama-sidecar.service").exists()
     assert not (copy / "packages/pytest").exists()
 
@@ -150,15 +158,10 @@ def test_the_copy_runs_by_itself_and_holds_only_what_it_needs(tmp_path):
 def test_a_program_that_pip_did_not_install_is_not_copied(monkeypatch):
     monkeypatch.setattr(sys, "path", [])
     with pytest.raises(Failure, match="pip did not install"):
-        install_copy.describe()
+        package_copy.describe()
 
 
 def test_the_units_name_the_paths_that_install_writes():
     units = resources.files("sidecar.systemd")
-    assert (
-        f"ExecStart={install_paths.LAUNCHER} serve --config {install_paths.CONFIG}"
-        in (units / install_paths.SERVICE).read_text()
-    )
-    assert (
-        f"EnvironmentFile={install_paths.OLLAMA_ADDRESS}\n" in (units / install_paths.OLLAMA_DROP_IN.name).read_text()
-    )
+    assert f"ExecStart={paths.LAUNCHER} serve --config {paths.CONFIG}" in (units / paths.SERVICE).read_text()
+    assert f"EnvironmentFile={paths.OLLAMA_ADDRESS}\n" in (units / paths.OLLAMA_DROP_IN.name).read_text()

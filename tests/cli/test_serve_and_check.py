@@ -31,7 +31,8 @@ async def test_a_bad_or_missing_file_is_exit_2_and_one_line(name, tmp_path):
 async def test_a_port_in_use_and_a_bad_flag_are_explained():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         code, _, error = await command("serve", "--listen", taken.getsockname()[1])
-    assert (code, "Address already in use; choose another with --listen" in error) == (1, True)
+    assert code == 1
+    assert "Address already in use; choose another with --listen" in error
     assert "--upstream: expected an address" in (await command("serve", "--upstream", "ftp://x"))[2]
 
 

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sidecar.cli import install_paths, main
-from sidecar.service import state
+from sidecar.cli import main
+from sidecar.cli.installer import paths
+from sidecar.service import state_folder
 from tests.support.process import command, until, user
 from tests.support.upstream import answers
 
@@ -23,16 +24,16 @@ def machine(tmp_path, monkeypatch, capsys):
     """Runs the command in this process, where the system's folder and file can be stand-ins."""
     monkeypatch.delenv("STATE_DIRECTORY", raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(state, "SYSTEM_FOLDER", tmp_path / "system/state")
-    monkeypatch.setattr(install_paths, "CONFIG", tmp_path / "system/config.yaml")
+    monkeypatch.setattr(state_folder, "SYSTEM_FOLDER", tmp_path / "system/state")
+    monkeypatch.setattr(paths, "CONFIG", tmp_path / "system/config.yaml")
 
     async def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["ollama-sidecar", *map(str, arguments)])
         return await asyncio.to_thread(main), *capsys.readouterr()
 
     def leave(address):
-        state.admin_token(state.folder())
-        (state.folder() / state.ADDRESS).write_text(address)
+        state_folder.admin_token(state_folder.folder())
+        (state_folder.folder() / state_folder.ADDRESS).write_text(address)
 
     return SimpleNamespace(run=run, leave=leave, system=tmp_path / "system")
 
@@ -70,7 +71,8 @@ async def test_status_shows_who_waits_and_cancel_ends_one(start, ollama, machine
         ("job:…", "3 ids begin"),
     ):
         code, _, err = await machine.run("cancel", id)
-        assert code and message in err
+        assert code
+        assert message in err
     assert len(ollama.seen) == 1
 
     assert (await machine.run("cancel", "job:ni…"))[0] == 0
@@ -88,8 +90,11 @@ async def test_status_stays_light_and_ignores_proxies(start, ollama):
     code, out, imports = await command("status", env=sidecar.env | proxies | {"PYTHONPROFILEIMPORTTIME": "1"})
 
     assert code == 0
-    assert "30 waiting" in out and "and 10 more" in out
-    assert "rich" in imports and "aiohttp" not in imports and "yaml" not in imports
+    assert "30 waiting" in out
+    assert "and 10 more" in out
+    assert "rich" in imports
+    assert "aiohttp" not in imports
+    assert "yaml" not in imports
     assert len(ollama.seen) == 1
     for task in sent:
         task.cancel()
@@ -101,19 +106,21 @@ async def test_a_stale_address_does_not_hide_the_system_service(start, ollama, m
     for stale in (dead_address, system.address, f"127.0.0.1:{ollama.port}", "127.0.0.1:not-a-port"):
         machine.leave(stale)
         code, out, _ = await machine.run("status")
-        assert code == 0 and f"at {system.address}" in out
+        assert code == 0
+        assert f"at {system.address}" in out
     assert [seen.headers["Authorization"] == system.admin["Authorization"] for seen in ollama.seen] == [False]
 
     # The user's own comes first.
     own = await start()
-    shutil.copytree(own.state, state.folder(), dirs_exist_ok=True)
+    shutil.copytree(own.state, state_folder.folder(), dirs_exist_ok=True)
     assert f"at {own.address}" in (await machine.run("status"))[1]
     assert f"at {system.address}" in (await machine.run("status", "--config", system.config))[1]
 
 
 async def test_it_says_what_is_missing(machine, dead_address, monkeypatch):
     code, _, err = await machine.run("status")
-    assert code == 1 and "start one with `ollama-sidecar serve`" in err
+    assert code == 1
+    assert "start one with `ollama-sidecar serve`" in err
 
     machine.leave(dead_address)
     assert f"no sidecar answers at {dead_address}" in (await machine.run("cancel", "abc"))[2]
@@ -127,7 +134,8 @@ async def test_it_says_what_is_missing(machine, dead_address, monkeypatch):
     assert "run it with sudo" in (await machine.run("status"))[2]
 
     code, _, err = await machine.run("status", "--config", "missing.yaml")
-    assert code == 2 and "missing.yaml: cannot be read" in err
+    assert code == 2
+    assert "missing.yaml: cannot be read" in err
 
 
 async def test_a_token_from_the_environment(start, machine, monkeypatch, tmp_path):
@@ -137,7 +145,8 @@ async def test_a_token_from_the_environment(start, machine, monkeypatch, tmp_pat
     assert "refused the admin token" in (await machine.run("status"))[2]
     monkeypatch.setenv("OPS_TOKEN", "se\nsame")
     code, _, err = await machine.run("status")
-    assert code == 1 and "same" not in err
+    assert code == 1
+    assert "same" not in err
     monkeypatch.setenv("OPS_TOKEN", "sesame")
     assert (await machine.run("status"))[0] == 0
 
@@ -160,4 +169,5 @@ async def test_status_warns(start, ollama, machine):
     await ollama.down()
     (await sidecar.http.get("/sidecar/ready")).release()
     problems = [line for line in (await machine.run("status"))[1].splitlines() if line.startswith("Problem:")]
-    assert len(problems) == 2 and ollama.url in problems[0]
+    assert len(problems) == 2
+    assert ollama.url in problems[0]

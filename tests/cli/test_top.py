@@ -17,7 +17,8 @@ def assert_aligned(screen, columns):
     assert len(rows) > len(NAMES)
     assert len({cell_len(re.split("MODEL|qwen3", row)[0]) for row in rows}) == 1
     assert max(map(cell_len, lines)) <= columns
-    assert lines[0].startswith("ollama-sidecar") and lines[-1].startswith("q quits")
+    assert lines[0].startswith("ollama-sidecar")
+    assert lines[-1].startswith("q quits")
 
 
 async def test_top_shows_any_name_as_text_at_any_size(start, ollama):
@@ -34,7 +35,9 @@ async def test_top_shows_any_name_as_text_at_any_size(start, ollama):
     with Terminal("top", env=sidecar.env) as terminal:
         narrow = await terminal.shows("1 running, 46 waiting", "peak 46", "张伟", "研究开发", "SHARE", "q quits")
         assert_aligned(narrow, 80)
-        assert r"\x1b]2;owned" in narrow and r"\u202egnp" in narrow and "[/x][red]" in narrow
+        assert r"\x1b]2;owned" in narrow
+        assert r"\u202egnp" in narrow
+        assert "[/x][red]" in narrow
 
         terminal.resize(160, 40)
         wide = await terminal.shows("研究开发部的" * 4, "[/x][red]:smile:", "own requests", "\nq quits", " 20  ")
@@ -65,4 +68,5 @@ async def test_top_outlives_a_restart(start):
 
 async def test_top_needs_a_terminal(tmp_path):
     code, _, err = await command("top", env={"STATE_DIRECTORY": str(tmp_path)})
-    assert code == 2 and "use `status`" in err
+    assert code == 2
+    assert "use `status`" in err

@@ -8,7 +8,7 @@ from datetime import date, timedelta
 import pytest
 from rich.cells import cell_len
 
-from sidecar.service.usage_file import Row, UsageFile
+from sidecar.service.usage.file import Row, UsageFile
 from tests.support.process import chat, command, until, user
 
 TODAY = date.today()
@@ -76,12 +76,15 @@ async def test_no_cell_of_the_csv_is_a_formula(tmp_path):
 
 async def test_errors_name_their_cause(tmp_path):
     code, _, err = await usage(tmp_path, "--since", "yesterday")
-    assert code == 2 and "--since: expected a day" in err
+    assert code == 2
+    assert "--since: expected a day" in err
     code, _, err = await usage(tmp_path)
-    assert code == 1 and f"no usage.sqlite3 in {tmp_path}" in err
+    assert code == 1
+    assert f"no usage.sqlite3 in {tmp_path}" in err
     assert list(tmp_path.iterdir()) == []
 
     (path := tmp_path / "usage.sqlite3").write_bytes(damaged := b"not a database" * 100)
     code, _, err = await usage(tmp_path, "--csv")
-    assert code == 1 and f"{path} cannot be read" in err
+    assert code == 1
+    assert f"{path} cannot be read" in err
     assert path.read_bytes() == damaged

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -27,7 +28,7 @@ def settings(text):
 
 def in_force(config, model="m:latest", path="/api/chat", group=None):
     limits = Rulebook(config.rate_limiting).limits_for(group, model, path)
-    return [(limit.rule, limit.rate, limit.capacity, key) for limit, key in limits]
+    return [(limit.rule, getattr(limit, "rate", None), limit.capacity, key) for limit, key in limits]
 
 
 def test_the_default_file_shows_the_defaults():
@@ -92,7 +93,8 @@ def test_a_file_as_people_save_it_is_the_same_as_a_clean_one(content):
     ],
 )
 def test_addresses_are_written_as_for_ollama_host(text, listen, url):
-    assert (str(values.address(text)), values.url(text)) == (listen, url)
+    assert str(values.address(text)) == listen
+    assert values.url(text) == url
 
 
 @pytest.mark.parametrize(
@@ -123,6 +125,11 @@ def test_addresses_are_written_as_for_ollama_host(text, listen, url):
         ("queue:", f"auth: {{keys: [{{name: a, sha256: {'0' * 64}, group: g}}]}}\nqueue:", 8, "no group is named g"),
         ("queue:", "fallbacks: [{model: a, to: A}]\nqueue:", 8, "name another model"),
         (CLEAN, "&a {queue: *a}", 1, "unknown setting"),
+        (CLEAN, "queue: &q {<<: {<<: *q}}", 1, "merged into itself"),
+        (CLEAN, "queue: &q {<<: *q}", 1, "merged into itself"),
+        pytest.param(CLEAN, "queue: " + "[" * 500, 1, "nested too deeply", id="brackets"),
+        pytest.param("90", "9" * 310, 9, "a duration such as 90s", id="endless duration"),
+        pytest.param("maxWait: 90", "maxBytes: " + "9" * 310, 9, "a size such as 64MB", id="endless size"),
     ],
 )
 def test_a_fault_names_its_line_the_setting_and_the_mend(old, new, line, words):
@@ -171,3 +178,15 @@ def test_every_setting_is_documented():
     paths = [setting.split(".") for setting in all_settings()]
     assert len(paths) > 60
     assert [".".join(path) for path in paths if f"`{path[-1]}`" not in sections[path[0]]] == []
+
+
+def test_merges_of_merges_take_no_more_time_than_room():
+    merged = "&m0 {slots: 3}"
+    for level in range(1, 25):  # 4 ** 24 merges, if each were followed
+        merged = f"&m{level} {{<<: {merged}" + f", <<: *m{level - 1}" * 3 + "}"
+    assert settings(f"queue: {merged}").queue.slots == 3
+
+
+def test_a_file_with_no_end_is_refused():
+    with pytest.raises(ConfigError, match="larger than 8 MB"):
+        load(Path("/dev/zero"))

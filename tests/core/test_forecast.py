@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from sidecar.core.limits import Charge, Limit
 from sidecar.simulation.engine import Profile
 from tests.support.forecasts import median_error, naive_error, unlike_callers
-from tests.support.virtual import BACKGROUND, World, virtual
+from tests.support.virtual import virtual
+from tests.support.world import BACKGROUND, World
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ async def test_an_idle_gpu_is_forecast_as_no_wait():
 
 @virtual
 async def test_it_follows_the_order_and_not_the_depth():
-    world = World(Profile(load_seconds=0), slots=1)
+    world = World(Profile(load_seconds=0), queue={"slots": 1})
     await world.ask("batch", 70)
     flood = world.flood("batch", 50, 70)
     await asyncio.sleep(0.5)
@@ -45,13 +45,12 @@ async def test_it_adapts_when_the_gpu_slows_tenfold():
     assert median_error(await world.flood("batch", 20)) < 0.1
 
 
-@pytest.mark.parametrize("policy", [{"leak_rate": 0.2}, {}])
+@pytest.mark.parametrize("limit", [{"queue": {"leakRate": 0.2}}, {"rateLimiting": {"global": {"rate": 0.1}}}])
 @virtual
-async def test_it_includes_buckets_and_the_pace(policy):
-    world, limit = World(Profile(load_seconds=0), **policy), Limit("global", "requests", 100 if policy else 1, 0.1)
+async def test_it_includes_buckets_and_the_leak_rate(limit):
+    world = World(Profile(load_seconds=0), **limit)
     await world.ask("a")
-    results = await asyncio.gather(*(world.ask("a", charges=[Charge(limit, "a")]) for _ in range(10)))
-    assert median_error(results) < 0.02
+    assert median_error(await world.flood("a", 10)) < 0.02
 
 
 @virtual
@@ -60,7 +59,7 @@ async def test_it_includes_reloads():
     for model in "aba":
         await world.ask("warm-up", model=model)
     _, _, last = await asyncio.gather(world.ask("x"), world.ask("y", model="b"), world.ask("z", priority=BACKGROUND))
-    assert last.ticket.forecast == pytest.approx(last.ticket.waited(0), rel=0.1)
+    assert last.ticket.forecast == pytest.approx(last.ticket.wait.total, rel=0.1)
 
 
 @virtual
@@ -69,7 +68,5 @@ async def test_an_agents_huge_cap_is_not_taken_at_face_value():
     await world.ask("agent", 100)
     agent = world.send("agent", 32_000, "x" * 8000)
     await asyncio.sleep(0.1)
-    chat = world.send("chat")
-    await asyncio.sleep(0.1)
-    assert world.results[-1].ticket.forecast < 60
-    await asyncio.gather(agent, chat)
+    assert (await world.ask("chat")).ticket.forecast < 60
+    await agent

@@ -1,44 +1,68 @@
-"""Token buckets and daily quotas, driven through the scheduler with a clock that the test holds."""
+"""Token buckets and daily quotas, driven through the scheduler's door with a clock that the test holds."""
 
 import random
+from math import inf
 
 import pytest
 
-from sidecar.core import limiter, quotas
-from sidecar.core.bucket import TokenBucket
-from sidecar.core.limits import Charge, Limit
-from sidecar.core.scheduler import Policy, Scheduler
-from sidecar.core.ticket import Reason, Report, State, Ticket, Work
+from sidecar.core.limits import quotas, rate_limits
+from sidecar.core.limits.token_bucket import TokenBucket
+from sidecar.core.policy import Account, Policy, Quota, RateLimit
+from sidecar.core.request import Request, Runner, Target, Usage, Work
+from sidecar.core.scheduler import Scheduler
+from sidecar.core.snapshot import DenialReason, State
 
-SLOW = Limit("model:qwen3:32b", "requests", 2, 0.3)
+SLOW = RateLimit("model:qwen3:32b", "requests", 2, 0.3)
+BUDGET = RateLimit("global", "tokens", 600, 10)
 
 
 class Desk:
-    """Its tickets take no slot, so only limits hold them."""
+    """Unless they name a runner its tickets take no slot, so only limits hold them."""
 
-    def __init__(self):
-        self.scheduler, self.now = Scheduler(Policy(capacity=10**7)), 0.0
+    def __init__(self, *limits):
+        self.scheduler = Scheduler(Policy())
+        self.views = self.scheduler.views
+        self.now = 0.0
+        self.started = {}
+        self.configure(*limits)
 
-    def ask(self, *limits, key="alice", prompt_bytes=0, max_tokens=0):
-        ticket = Ticket(key, None, Work(prompt_bytes, max_tokens), charges=[Charge(limit, key) for limit in limits])
-        self.scheduler.submit(ticket, self.now)
-        self.scheduler.step(self.now)
+    def configure(self, *limits):
+        self._buckets = tuple(limit for limit in limits if isinstance(limit, RateLimit))
+        self._quotas = tuple(limit for limit in limits if isinstance(limit, Quota))
+        policy = Policy(slots=1, capacity=10**7, rate_limits=self._buckets, quotas=self._quotas)
+        self.scheduler.configure(policy, self.now)
+        self.step()
+
+    def ask(self, key="alice", prompt_bytes=0, max_tokens=0, runner=None):
+        buckets, daily = (
+            tuple(Account(limit.rule, limit.unit, key) for limit in limits) for limits in (self._buckets, self._quotas)
+        )
+        request = Request(key, Work(prompt_bytes, max_tokens))
+        ticket = self.scheduler.submit(request, Target(runner, buckets, daily), self.now)
+        self.step()
         return ticket
 
     def end(self, ticket, tokens=0):
-        self.scheduler.release(ticket, self.now, None if tokens is None else Report(output_tokens=tokens))
-        self.scheduler.step(self.now)
+        self.scheduler.release(ticket, None if tokens is None else Usage(output_tokens=tokens), self.now)
+        self.step()
+
+    def step(self):
+        step = self.scheduler.step(self.now)
+        self.deadline = step.deadline
+        self.started |= {ticket: self.now for ticket in step.tickets if self.views.state(ticket) is State.RUNNING}
 
     def advance(self, until, late=0.0):
-        while self.scheduler.deadline + late <= until:
-            self.now = self.scheduler.deadline + late
-            self.scheduler.step(self.now)
+        while self.deadline + late <= until:
+            self.now = max(self.now, self.deadline + late)
+            self.step()
         self.now = until
 
+    def remaining(self, ticket):
+        return self.views.ticket(ticket, self.now).buckets[0].remaining
 
-@pytest.fixture
-def desk():
-    return Desk()
+    def reason(self, ticket):
+        denial = self.views.denial(ticket)
+        return denial and denial.reason
 
 
 @pytest.mark.parametrize(
@@ -50,131 +74,187 @@ def test_level(level, at, expected):
     assert TokenBucket(rate=2, capacity=10, level=level, updated=0).level_at(at) == expected
 
 
-def test_the_third_request_waits_for_its_token_and_delays_nobody_else(desk):
-    first, second, third = (desk.ask(SLOW) for _ in range(3))
-    other = desk.ask(SLOW, key="bob")
+def test_the_third_request_waits_for_its_token_and_delays_nobody_else():
+    desk = Desk(SLOW)
+    first, second, third = (desk.ask() for _ in range(3))
+    other = desk.ask(key="bob")
 
-    assert [ticket.state for ticket in (first, second, third, other)] == [State.RUNNING] * 2 + [
-        State.HELD,
-        State.RUNNING,
-    ]
-    assert first.charges[0].remaining == 1
-    assert third.forecast == pytest.approx(1 / 0.3)
+    assert list(desk.started) == [first, second, other]
+    assert desk.remaining(first) == 1
+    assert desk.views.ticket(third, 0).forecast == pytest.approx(1 / 0.3)
     desk.advance(10)
-    assert third.started == pytest.approx(1 / 0.3)
+    assert desk.started[third] == pytest.approx(1 / 0.3)
 
 
-def test_late_timers_cost_no_rate(desk):
-    tickets = [desk.ask(Limit("global", "requests", 1, 10)) for _ in range(1001)]
+def test_late_timers_cost_no_rate():
+    desk = Desk(RateLimit("global", "requests", 1, 10))
+    tickets = [desk.ask() for _ in range(1001)]
     desk.advance(200, late=0.03)
-    assert tickets[-1].started == pytest.approx(100.03)
+    assert desk.started[tickets[-1]] == pytest.approx(100.03)
 
 
-def test_reject_says_exactly_when_to_come_back(desk):
-    strict = SLOW._replace(rejects=True)
-    desk.ask(strict), desk.ask(strict)
+def test_reject_says_exactly_when_to_come_back():
+    desk = Desk(SLOW._replace(rejects=True))
+    desk.ask(), desk.ask()
     desk.advance(1)
 
-    refused = desk.ask(strict)
-    assert (refused.denial.reason, refused.denial.retry_after) == (Reason.RATE, pytest.approx(1 / 0.3 - 1))
-    desk.advance(1 + refused.denial.retry_after + 1e-9)
-    assert desk.ask(strict).state is State.RUNNING
+    denial = desk.views.denial(desk.ask())
+    assert denial.reason is DenialReason.RATE
+    assert denial.retry_after == pytest.approx(1 / 0.3 - 1)
+    desk.advance(1 + denial.retry_after + 1e-9)
+    assert desk.ask() in desk.started
 
 
 @pytest.mark.parametrize(("speed", "least", "most"), [(1, 1000, 1000), (1.25, 490, 801)])
-def test_jitter_is_forgiven_but_speeding_is_not(desk, speed, least, most):
-    strict, jitter, tickets = Limit("global", "requests", 1, 2, True), random.Random(1), []
+def test_jitter_is_forgiven_but_speeding_is_not(speed, least, most):
+    desk, jitter, tickets = Desk(RateLimit("global", "requests", 1, 2, rejects=True)), random.Random(1), []
     for index in range(1000):
         desk.advance(index / 2 / speed + jitter.uniform(0, 0.1))
-        tickets.append(desk.ask(strict))
-    assert least <= sum(not ticket.denial for ticket in tickets) <= most
+        tickets.append(desk.ask())
+    assert least <= sum(not desk.reason(ticket) for ticket in tickets) <= most
 
 
-def test_four_fifths_of_the_rate_is_never_delayed(desk):
+def test_four_fifths_of_the_rate_is_never_delayed():
+    desk = Desk(SLOW)
     for index in range(round(3600 * 0.24)):
         desk.advance(index / 0.24)
-        assert desk.ask(SLOW).state is State.RUNNING
+        assert desk.ask() in desk.started
 
 
-def test_a_request_that_never_ran_is_not_charged(desk):
-    desk.end(desk.ask(SLOW), tokens=None)
-    assert desk.ask(SLOW).charges[0].remaining == 1
+def test_a_request_that_never_ran_is_not_charged():
+    desk = Desk(SLOW)
+    desk.end(desk.ask(), tokens=None)
+    assert desk.remaining(desk.ask()) == 1
 
 
-def test_leaving_moves_up_only_those_behind(desk):
-    tickets = [desk.ask(Limit("global", "requests", 1, 1)) for _ in range(5)]
+def test_leaving_moves_up_only_those_behind():
+    desk = Desk(RateLimit("global", "requests", 1, 1))
+    tickets = [desk.ask() for _ in range(5)]
     desk.end(tickets[2], tokens=None)
     desk.advance(10)
-    assert [ticket.started for ticket in tickets] == [0, 1, None, 2, 3]
+    assert [desk.started.get(ticket) for ticket in tickets] == [0, 1, None, 2, 3]
 
 
-def test_a_new_rate_reaches_the_held_and_keeps_the_balance(desk):
-    tickets = [desk.ask(Limit("global", "requests", 1, 0.1)) for _ in range(3)]
+def test_a_new_rate_reaches_the_held_and_keeps_the_balance():
+    desk = Desk(RateLimit("global", "requests", 1, 0.1))
+    tickets = [desk.ask() for _ in range(3)]
     desk.advance(5)
-    desk.scheduler.configure(Policy(), [Limit("global", "requests", 100, 1)], desk.now)
-    desk.scheduler.step(desk.now)
+    desk.configure(RateLimit("global", "requests", 100, 1))
     desk.advance(60)
-    assert [ticket.started for ticket in tickets] == [0, 5.5, 6.5]
+    assert [desk.started[ticket] for ticket in tickets] == [0, 5.5, 6.5]
 
 
-def test_a_token_budget_is_settled_to_what_was_used(desk):
-    budget = Limit("global", "tokens", 600, 10)
-    ticket = desk.ask(budget, max_tokens=400)
-    assert 150 < ticket.charges[0].remaining < 200
+def test_a_request_that_outlives_its_bucket_and_a_reload_does_not_bring_the_old_limit_back():
+    desk = Desk(BUDGET)
+    long = desk.ask(max_tokens=100)
+    desk.advance(100)
+    desk.ask(key="bob")
+    assert [account.key for account in desk.views.bucket_accounts()] == ["bob"]
+
+    desk.configure(RateLimit("global", "tokens", 60_000, 1000))
+    desk.end(long, tokens=2500)
+    assert desk.ask() in desk.started
+
+
+@pytest.mark.parametrize("new_quotas", [[Quota("global", "tokens", 10_000)], []], ids=["raised", "removed"])
+def test_a_queued_request_is_judged_by_the_quota_in_force(new_quotas):
+    desk = Desk(Quota("global", "tokens", 100))
+    first, second = (desk.ask(runner=Runner("a")) for _ in range(2))
+    desk.configure(*new_quotas)
+    desk.end(first, tokens=500)
+    assert second in desk.started
+
+
+def test_a_token_budget_is_settled_to_what_was_used():
+    desk = Desk(BUDGET)
+    ticket = desk.ask(max_tokens=400)
+    assert 150 < desk.remaining(ticket) < 200
     desk.end(ticket, tokens=50)
-    assert desk.scheduler.limiter.accounts["global", "tokens", "alice"].bucket.level == 550
+    assert desk.views.bucket_levels(0) == {("global", "tokens", "alice"): 550}
 
 
-def test_a_request_larger_than_the_bucket_runs_and_leaves_a_debt(desk):
-    budget = Limit("global", "tokens", 600, 10)
-    huge = desk.ask(budget, prompt_bytes=40_000)
-    assert huge.state is State.RUNNING
+def test_a_request_larger_than_the_bucket_runs_and_leaves_a_debt():
+    desk = Desk(BUDGET)
+    huge = desk.ask(prompt_bytes=40_000)
+    assert huge in desk.started
     desk.end(huge, tokens=9600)
 
-    next_one = desk.ask(budget)
+    next_one = desk.ask()
+    guess = desk.views.prompt_tokens(next_one)
     desk.advance(2000)
-    assert next_one.started == pytest.approx((9000 + next_one.charges[0].amount) / 10)
+    assert desk.started[next_one] == pytest.approx((9000 + guess) / 10)
 
 
-def test_idle_buckets_are_forgotten_and_a_debt_is_not(desk, monkeypatch):
-    monkeypatch.setattr(limiter, "MAX_BUCKETS", 100)
-    budget = Limit("global", "tokens", 600, 0.001)
-    desk.end(desk.ask(budget, key="debtor"), tokens=5000)
+def test_thousands_in_debt_cost_no_work_while_they_wait_and_little_in_any_one_step(monkeypatch):
+    desk = Desk(RateLimit("global", "tokens", 60_000, 1000))
+    tickets = [desk.ask(runner=Runner("a")) for _ in range(3000)]
+    moves, move = [], desk.scheduler._lifecycle.move
+    monkeypatch.setattr(desk.scheduler._lifecycle, "move", lambda *step: (moves.append(desk.now), move(*step)))
+
+    desk.end(tickets[0], tokens=200_000)
+    assert len(moves) <= 200
+    desk.advance(1)
+    moves.clear()
+    for ticket in tickets[1:4]:
+        while ticket not in desk.started:
+            desk.advance(desk.now + 1)
+        desk.end(ticket, tokens=200_000)
+    assert desk.now > 500
+    assert len(moves) < 20
+
+
+def test_a_refund_ends_a_debt_early_and_the_debtors_keep_their_order():
+    desk = Desk(BUDGET)
+    tickets = [desk.ask(runner=Runner("a")) for _ in range(5)]
+    desk.end(tickets[0], tokens=100_000)
+    desk.scheduler.spent_elsewhere([(Account("global", "tokens", "alice"), -100_000)], 0)
+    desk.advance(1)
+    for ticket in tickets[1:]:
+        assert ticket in desk.started
+        desk.end(ticket)
+    assert desk.deadline == inf
+
+
+def test_idle_buckets_are_forgotten_and_a_debt_is_not(monkeypatch):
+    monkeypatch.setattr(rate_limits, "MAX_BUCKETS", 100)
+    desk = Desk(BUDGET._replace(rate=0.001))
+    desk.end(desk.ask(key="debtor"), tokens=5000)
     for index in range(2000):
-        desk.end(desk.ask(budget, key=f"once{index}"), tokens=500)
-    assert len(desk.scheduler.limiter.accounts) <= 100
-    assert desk.ask(budget, key="debtor").state is State.HELD
+        desk.end(desk.ask(key=f"once{index}"), tokens=500)
+    assert len(desk.views.bucket_accounts()) <= 100
+    assert desk.views.state(desk.ask(key="debtor")) is State.HELD
 
 
-def test_full_buckets_go_without_any_pressure(desk):
+def test_full_buckets_go_without_any_pressure():
+    desk = Desk(SLOW)
     for index in range(1000):
         desk.advance(index * 10)
-        desk.end(desk.ask(SLOW, key=f"once{index}"))
-    assert len(desk.scheduler.limiter.accounts) == 1
+        desk.end(desk.ask(key=f"once{index}"))
+    assert len(desk.views.bucket_accounts()) == 1
 
 
-def test_waiting_requests_count_against_a_quota(desk):
-    daily = Limit("global", "requests", 3)
-    tickets = [desk.ask(SLOW, daily) for _ in range(5)]
-    assert [ticket.denial and ticket.denial.reason for ticket in tickets] == [None] * 3 + [Reason.QUOTA] * 2
+def test_waiting_requests_count_against_a_quota():
+    desk = Desk(SLOW, Quota("global", "requests", 3))
+    tickets = [desk.ask() for _ in range(5)]
+    assert [desk.reason(ticket) for ticket in tickets] == [None] * 3 + [DenialReason.QUOTA] * 2
 
     desk.end(tickets[2], tokens=None)
-    assert not desk.ask(SLOW, daily).denial
+    assert desk.reason(desk.ask()) is None
 
 
-def test_a_quota_resets_with_the_day(desk):
-    daily = Limit("global", "tokens", 100)
-    desk.end(desk.ask(daily), tokens=100)
-    assert desk.ask(daily).denial
-    desk.scheduler.quotas.turn_to("tomorrow")
-    assert not desk.ask(daily).denial
+def test_a_quota_resets_with_the_day():
+    desk = Desk(Quota("global", "tokens", 100))
+    desk.end(desk.ask(), tokens=100)
+    assert desk.reason(desk.ask()) is DenialReason.QUOTA
+    desk.scheduler.begin_day("tomorrow")
+    assert desk.reason(desk.ask()) is None
 
 
-def test_one_off_identities_do_not_forgive_a_spent_quota(desk, monkeypatch):
+def test_one_off_identities_do_not_forgive_a_spent_quota(monkeypatch):
     monkeypatch.setattr(quotas, "MAX_COUNTS", 100)
-    daily = Limit("global", "tokens", 1000)
-    desk.end(desk.ask(daily), tokens=1000)
+    desk = Desk(Quota("global", "tokens", 1000))
+    desk.end(desk.ask(), tokens=1000)
     for index in range(2000):
-        desk.end(desk.ask(daily, key=f"once{index}"), tokens=5)
-    assert len(desk.scheduler.quotas.used) == 100
-    assert desk.ask(daily).denial
+        desk.end(desk.ask(key=f"once{index}"), tokens=5)
+    assert len(desk.views.quota_use()) == 100
+    assert desk.reason(desk.ask()) is DenialReason.QUOTA

@@ -1,95 +1,242 @@
-"""Random workloads in virtual time, with the invariants checked after every step."""
+"""Random workloads through the real attempt loop in virtual time, with the invariants checked after every step."""
 
 import asyncio
 import random
+from collections import Counter, deque
+from enum import Enum
 from itertools import combinations, groupby, pairwise
 
 import pytest
 
-from sidecar.core.fairness import AGEING
-from sidecar.core.limits import Charge, Limit
-from sidecar.core.ticket import Priority, State
+from sidecar.core.policy import Policy
+from sidecar.core.queue.fair_order import AGEING
+from sidecar.core.request import Priority, Request, Runner, Target, Usage
+from sidecar.core.scheduler import Scheduler
+from sidecar.core.snapshot import State
+from sidecar.core.ticket import WAITING
 from sidecar.simulation.engine import Profile
-from tests.support.virtual import EMBEDDER, World, now, run
+from sidecar.simulation.ollama import EMBEDDER
+from tests.support.virtual import now, run, virtual
+from tests.support.world import BACKGROUND, PRIORITIES, Gpu, World
+
+APIS = ["native", "stream", "blind"]
 
 
 def invariants(scheduler):
-    gpu, tickets = scheduler.gpu, scheduler.tickets
-    running = {ticket for inside in gpu.running.values() for ticket in inside}
-    waiting = [ticket for ticket in tickets if ticket.state is not State.RUNNING]
-    assert running == {ticket for ticket in tickets if ticket.state is State.RUNNING}
-    assert (scheduler.room.depth, scheduler.room.bytes) == (len(waiting), sum(ticket.size for ticket in waiting))
-    assert scheduler.room.depth <= scheduler.policy.capacity
-    queued = {ticket for line in scheduler.dispatcher.queue.lines for ticket in line.tickets}
+    lifecycle, gpu = scheduler._lifecycle, scheduler._dispatcher.gpu
+    tickets = lifecycle.tickets.values()
+    waiting = [ticket for ticket in tickets if ticket.state in WAITING]
+    running_here = {ticket for ticket in tickets if ticket.state is State.RUNNING and ticket.target.runner}
+    queued = {ticket for queue in scheduler._dispatcher.order.backlogged for ticket in queue.waiting}
+
+    assert {attempt.ticket for attempt in gpu.attempts()} == running_here
     assert queued == {ticket for ticket in waiting if ticket.state is State.QUEUED}
-    assert all(len(inside) <= (scheduler.policy.slots or 99) for inside in gpu.running.values())
+    assert len(lifecycle.room) == len(waiting) <= scheduler._policy.capacity
+    assert lifecycle.room.bytes == sum(ticket.request.size for ticket in waiting)
     assert not any(one.weights == other.weights for one, other in combinations(gpu.running, 2))
-    assert all(ticket.priority is Priority.BACKGROUND for ticket in tickets if ticket.interruptions)
+    assert all(ticket.request.priority is Priority.BACKGROUND for ticket in tickets if ticket.interruptions)
+    for inside in gpu.running.values():
+        assert not inside[0].is_spare
 
 
-def random_world(dice, **policy):
+def random_settings(dice):
+    limits = {"rate": 0.5, "burst": 3, "tokensPerMinute": 9000, "requestsPerDay": 60}
+    limits["whenEmpty"] = dice.choice(["hold"] * 4 + ["reject"])
+    fallback = {"model": "a", "to": "b", "afterWait": dice.choice([None, 0, 20])}
+    return {
+        "queue": {
+            "slots": dice.choice(["auto", "auto", 1, 2]),
+            "leakRate": dice.choice(["auto", "auto", 2]),
+            "capacity": dice.choice([20, 100]),
+            "maxWait": dice.choice([None, None, 100]),
+        },
+        "rateLimiting": {"global": limits, "models": [{"name": "b", "rate": 1, "requestsPerDay": 40}]},
+        "upstream": {"retries": dice.choice([0, 3]), "outageWait": dice.choice([0, 20, 60])},
+        "fallbacks": dice.choice([[], [fallback], [fallback | {"url": "http://other:80"}]]),
+    }
+
+
+async def random_caller(world, name, dice):
+    style = {
+        "model": dice.choice(["a", "a", "b"]),
+        "num_ctx": dice.choice([None, None, 8192]),
+        "priority": dice.choice(PRIORITIES),
+        "stream": dice.random() < 0.5,
+    }
+    await asyncio.sleep(dice.uniform(0, 60))
+    if dice.random() < 0.4:
+        await world.agent(name, 15, dice.choice([10, 4000]), dice.choice([0, 0.1, 5]), **style)
+        return
+    embeds, tasks = dice.random() < 0.2, []
+    for _ in range(dice.randint(1, 30)):
+        tasks.append(world.send(name, 0, model=EMBEDDER) if embeds else world.send(name, dice.randint(1, 300), **style))
+        if dice.random() < 0.3:
+            asyncio.get_running_loop().call_later(dice.expovariate(0.1), tasks[-1].cancel)
+        await asyncio.sleep(dice.choice([0, 0, 3]))
+    await asyncio.wait(tasks)
+
+
+async def random_trouble(world, other, dice):
+    """Failures, outages, reloads and an operator who cancels."""
+    while True:
+        await asyncio.sleep(dice.expovariate(1 / 15))
+        gpu = dice.choice([world.gpu, world.gpu, other])
+        match dice.choice(["fail", "fail", "outage", "reload", "cancel", "calm", "calm"]):
+            case "fail":
+                failures = [dice.choice([503, 429, 500, "drop"]), *[None] * dice.choice([0, 3])]
+                gpu.fail = lambda job, failures=failures: dice.choice(failures)
+            case "outage":
+                gpu.down()
+                await asyncio.sleep(dice.choice([0.1, 5, 40]))
+                gpu.up()
+            case "reload":
+                await world.reconfigure(**random_settings(dice))
+            case "cancel":
+                world.proxy.exchanges.cancel(str(dice.randrange(len(world.results) + 1)))
+            case "calm":
+                gpu.fail = lambda job: None
+
+
+async def troubled_world(seed, check=invariants):
+    dice = random.Random(seed)
+    random.seed(seed)  # the jitter of retries
     profile = Profile(
         load_seconds=dice.choice([0, 1, 8]),
         handling_seconds=dice.choice([0, 0.05]),
         parallel=dice.choice([1, 1, 2, 4]),
         keeps_every_prompt=dice.random() < 0.2,
     )
-    return World(profile, api=dice.choice(["native", "stream", "blind"]), check=invariants, **policy)
+    world = World(profile, api=dice.choice(APIS), check=check, **random_settings(dice))
+    trouble = asyncio.create_task(random_trouble(world, Gpu(world, "other", Profile()), dice))
+    await asyncio.gather(*(random_caller(world, f"caller{index % 5}", dice) for index in range(dice.randint(2, 8))))
+    assert not trouble.done()
+    trouble.cancel()
+    world.gpu.up()
+    await asyncio.sleep(15)
+    return world
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_every_request_ends_and_nothing_is_left_behind(seed):
-    dice = random.Random(seed)
-    limits = [Limit("global", "requests", 3, 0.5, dice.random() < 0.2), Limit("global", "tokens", 9000, 150)]
-    limits.append(Limit("global", "requests", 25))
+@virtual
+async def test_every_request_ends_is_charged_for_what_ran_and_leaves_nothing_behind(seed):
+    world = await troubled_world(seed)
+    scheduler = world.driver._scheduler
+    dispatcher, views = scheduler._dispatcher, scheduler.views
+    queued = [result for result in world.results if result.record and result.record.queue]
 
-    async def caller(world, name):
-        style = {
-            "model": dice.choice(["a", "a", "b", EMBEDDER]),
-            "num_ctx": dice.choice([None, None, 8192]),
-            "priority": dice.choice(list(Priority)),
-            "stream": dice.random() < 0.5,
-        }
-        await asyncio.sleep(dice.uniform(0, 60))
-        if dice.random() < 0.4:
-            return await world.agent(name, 15, dice.choice([10, 4000]), dice.choice([0, 0.1, 5]), **style)
-        tasks = []
-        for _ in range(dice.randint(1, 30)):
-            charges = [Charge(limit, name) for limit in limits]
-            tasks.append(world.send(name, dice.randint(1, 300), size=dice.randint(1, 99), charges=charges, **style))
-            if dice.random() < 0.3:
-                asyncio.get_running_loop().call_later(dice.expovariate(0.1), tasks[-1].cancel)
-            await asyncio.sleep(dice.choice([0, 0, 3]))
-        await asyncio.wait(tasks)
-        return [task.result() for task in tasks if not task.cancelled()]
+    assert [result for result in world.results if result.ended and not result.record] == []
+    assert len(world.proxy.exchanges) == 0
+    assert world.snapshot.breaker == "closed"
+    for leftovers in (scheduler._tickets, dispatcher.gpu.running, dispatcher.order._present, dispatcher.holds._totals):
+        assert not leftovers
+    assert sum(views.bucket(account, now()).held for account in views.bucket_accounts()) == 0
+    assert sum(views.quota_count(account).pending for account in views.quota_accounts()) == 0
 
-    async def scenario():
-        world = random_world(
-            dice,
-            slots=dice.choice([None, None, 1, 2]),
-            leak_rate=dice.choice([None, None, 2]),
-            capacity=dice.choice([20, 1000]),
-            max_wait=dice.choice([None, None, 100]),
-        )
-        await asyncio.gather(*(caller(world, f"caller{index % 5}") for index in range(dice.randint(2, 8))))
-        return world
+    ran = [result for result in queued if result.record.queue.usage]
+    assert sum(views.quota_use().values()) == len(ran)
+    for result in queued:
+        if result.status == 200:
+            # The simulator's last run of it is never part of its wait.
+            assert result.ticket.wait.total <= result.wait + 0.001
+            assert result.record.queue.usage.output_tokens == result.tokens
+        assert min(result.ticket.wait) >= 0
+        assert result.ticket.wait.total + result.ticket.wasted_seconds <= result.record.seconds + 0.001
 
-    world = run(scenario())
-    scheduler = world.scheduler
-    assert all(result.ticket.state is State.DONE for result in world.results)
-    assert (len(scheduler.tickets), scheduler.room.depth, scheduler.gpu.running) == (0, 0, {})
-    assert not any(account.line or account.backlog for account in scheduler.limiter.accounts.values())
-    assert not scheduler.dispatcher.queue._present
+
+def test_the_random_workloads_do_meet_every_kind_of_trouble():
+    met = Counter()
+    for seed in range(12):
+        for result in run(troubled_world(seed)).results:
+            if result.record and result.record.queue:
+                queue = result.record.queue
+                met[result.record.outcome] += 1
+                met.update(retry=queue.retries, fallback=bool(queue.fallback_from), recall=queue.ticket.interruptions)
+    expected = {"ok", "retry", "fallback", "recall", "upstream_away", "upstream_failed", "client_left", "queue_full"}
+    assert expected <= set(+met)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@virtual
+async def test_no_query_changes_anything(seed):
+    steps = iter(range(10**9))
+
+    def ask_everything(scheduler):
+        if next(steps) % 20:
+            return
+        views, before = scheduler.views, _Picture().of(scheduler)
+        views.snapshot(now() + 1), views.order().first_to_last(), views.running(), views.bucket_levels(now() + 1)
+        views.forecast_for(Request("team/caller1"), Target(Runner("other weights")), now() + 1)
+        for id, ticket in scheduler._tickets.items():
+            views.ticket(id, now() + 1), views.attempt(id, now() + 1), views.obstacle(id), views.forecast(id, now() + 1)
+            views.forecast_for(ticket.request, ticket.target, now() + 1)
+        scheduler._dispatcher.choose(now() + 1)
+        assert _Picture().of(scheduler) == before
+
+    await troubled_world(seed, ask_everything)
+
+
+class _Picture:
+    """Everything that can be reached from an object, as nested lists. A heap's outdated entries are no part of it."""
+
+    def __init__(self):
+        self._seen = {}
+
+    def of(self, thing):
+        if isinstance(thing, dict):
+            return [(self.of(key), self.of(value)) for key, value in thing.items()]
+        if isinstance(thing, list | tuple | set | frozenset | deque):
+            return [self.of(item) for item in thing]
+        if isinstance(thing, Enum) or not type(thing).__module__.startswith("sidecar"):
+            return repr(thing)
+        if id(thing) in self._seen:
+            return self._seen[id(thing)]
+        self._seen[id(thing)] = len(self._seen)
+        names = [*getattr(thing, "__dict__", ()), *getattr(thing, "__slots__", ())]
+        return [self.of(getattr(thing, name)) for name in names if name != "_heap"]
+
+
+@pytest.mark.parametrize("parallel", [1, 2, 4])
+@pytest.mark.parametrize("api", ["native", "stream"])
+@virtual
+async def test_with_automatic_slots_no_more_than_one_spare_waits_inside_behind_long_requests(api, parallel):
+    world, dice = World(Profile(parallel=parallel), api=api, check=invariants), random.Random(parallel)
+    await asyncio.gather(*(world.ask(f"caller{index % 3}", dice.randint(400, 800)) for index in range(60)))
+    assert world.gpu.most_inside == parallel + 1
+
+
+def test_nothing_grows_with_the_number_of_options_that_a_caller_sends():
+    scheduler = Scheduler(Policy(slots=1))
+    scheduler.submit(Request("busy"), Target(Runner("embedder")), 0)  # so the caller is never away
+
+    def size_after(contexts):
+        for context in contexts:
+            ticket = scheduler.submit(Request("busy"), Target(Runner("a", (("num_ctx", context),))), context)
+            scheduler.step(context)
+            scheduler.release(ticket, Usage(whole=True), context + 0.5)
+        picture = _Picture()
+        picture.of(scheduler)
+        return len(picture._seen)
+
+    assert size_after(range(3000)) == size_after(range(3000, 6000))
+
+
+def test_a_step_looks_at_one_request_for_each_model_however_many_options_wait():
+    scheduler = Scheduler(Policy(slots=1))
+    for context in range(1000):
+        scheduler.submit(Request(f"caller{context % 2}"), Target(Runner("a", (("num_ctx", context),))), 0)
+    assert len(scheduler._dispatcher.order.heads()) == 1
+    assert len(scheduler._dispatcher.order.backlogged) == 2
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_turns_pauses_and_unfairness_stay_within_their_bounds(seed):
-    """The bounds are the ones in docs/scheduling.md."""
+@virtual
+async def test_turns_pauses_and_unfairness_stay_within_their_bounds(seed):
+    """The bounds are the ones in docs/scheduling.md, and the times are the simulator's."""
     dice, horizon = random.Random(seed), 1500
     max_turn = dice.choice([10, 60])
     weights = {f"flood{index}": dice.choice([1, 1, 3]) for index in range(2)}
 
-    async def flood(world, name):
+    async def flood(name):
         style = {"num_ctx": dice.choice([None, 8192]), "weight": weights[name]}
         prompt, most = dice.choice(["hi", name * 2000]), dice.choice([70, 300])
 
@@ -99,49 +246,35 @@ def test_turns_pauses_and_unfairness_stay_within_their_bounds(seed):
 
         await asyncio.gather(*(worker() for _ in range(4)))
 
-    async def scenario():
-        profile = Profile(load_seconds=dice.choice([0, 2, 6]))
-        world = World(
-            profile, api=dice.choice(["native", "stream", "blind"]), check=invariants, max_turn=max_turn, slots=1
-        )
-        agents = [
-            world.agent(
-                f"agent{index}",
-                150,
-                dice.choice([1000, 4000]),
-                dice.choice([0.05, 0.5]),
-                growth=0,
-                model=dice.choice("aab"),
-            )
-            for index in range(dice.randint(1, 3))
-        ]
-        background = world.flood("background", 40, priority=Priority.BACKGROUND, stream=True)
-        await asyncio.gather(background, *agents, *(flood(world, name) for name in weights))
-        return world
+    def agent(name):
+        context, gap = dice.choice([1000, 4000]), dice.choice([0.05, 0.5])
+        return world.agent(name, 150, context, gap, growth=0, model=dice.choice("aab"))
 
-    world = run(scenario())
+    profile = Profile(load_seconds=dice.choice([0, 2, 6]))
+    world = World(profile, api=dice.choice(APIS), check=invariants, queue={"maxTurn": max_turn, "slots": 1})
+    agents = [agent(f"agent{index}") for index in range(dice.randint(1, 3))]
+    await asyncio.gather(world.flood("background", 40, priority=BACKGROUND), *agents, *map(flood, weights))
     ran = sorted((result for result in world.results if result.ended < horizon), key=lambda result: result.ended)
-    longest = max(result.ended - result.ticket.started for result in ran)
+    longest = max(result.ended - result.sent for result in ran)
 
     # A pause is shorter than the cold start that it saves, and than maxTurn.
-    pauses = [after.ticket.started - before.ended for before, after in pairwise(ran)]
+    pauses = [after.sent - before.ended for before, after in pairwise(ran)]
     assert max(pauses) <= min(max_turn, longest)
 
     # An agent's turn: the floods are always waiting.
     for caller, same in groupby(ran, key=lambda result: result.caller):
         turn = list(same)
         if caller.startswith("agent"):
-            assert turn[-1].ticket.started - turn[0].ended <= max_turn
+            assert turn[-1].sent - turn[0].ended <= max_turn
 
     # Two callers that always have work waiting, over any stretch of time.
     lead, leads = 0.0, [0.0]
     for result in ran:
         if result.caller in weights:
             sign = 1 if result.caller == "flood0" else -1
-            lead += sign * result.ticket.gpu_seconds / weights[result.caller]
+            lead += sign * (result.job.load_seconds + result.own_seconds) / weights[result.caller]
             leads.append(lead)
     assert max(leads) - min(leads) <= 2 * (max_turn + longest)
 
     # Background work goes on.
-    ends = [0.0, *(result.ended for result in ran if result.caller == "background")]
-    assert len(ends) > horizon / (2 * (AGEING + 2 * longest))
+    assert 1 + sum(result.caller == "background" for result in ran) > horizon / (2 * (AGEING + 2 * longest))

@@ -6,12 +6,14 @@ from itertools import pairwise
 
 import pytest
 
-from sidecar.core.fairness import IDLE_FLOWS
-from sidecar.core.limits import Charge, Limit
-from sidecar.core.scheduler import Policy, Scheduler
-from sidecar.core.ticket import Reason, Runner, Ticket
+from sidecar.core.policy import Policy
+from sidecar.core.queue.fair_order import ABSENT_FLOWS
+from sidecar.core.request import Request, Runner, Target
+from sidecar.core.scheduler import Scheduler
 from sidecar.simulation.engine import Profile
-from tests.support.virtual import BACKGROUND, EMBEDDER, INTERACTIVE, World, now, virtual
+from sidecar.simulation.ollama import EMBEDDER
+from tests.support.virtual import now, virtual
+from tests.support.world import BACKGROUND, INTERACTIVE, World
 
 
 def loaded():
@@ -71,9 +73,9 @@ async def test_idleness_earns_no_credit():
 
 @virtual
 async def test_a_numeric_leak_rate_spaces_starts_with_no_drift_and_no_burst_after_a_pause():
-    world = World(Profile(load_seconds=0, output_rate=1e6), leak_rate=20)
+    world = World(Profile(load_seconds=0, output_rate=1e6), queue={"leakRate": 20})
     for _ in range(2):
-        starts = [result.ticket.sent for result in await world.flood("batch", 150)]
+        starts = [result.sent for result in await world.flood("batch", 150)]
         assert all(later - earlier == pytest.approx(0.05, abs=0.0011) for earlier, later in pairwise(starts))
         assert starts[-1] - starts[0] == pytest.approx(149 * 0.05, abs=0.002)
         await asyncio.sleep(10)
@@ -84,7 +86,7 @@ async def test_an_embedder_beside_the_chat_model_does_not_wait_for_a_long_answer
     world = World()
     flood = world.flood("alice", 3, 3500)
     await asyncio.sleep(10)
-    assert [(await world.ask("alice", 0, model=EMBEDDER)).wait < 0.3 for _ in range(3)] == [True] * 3
+    assert max([(await world.ask("alice", 0, model=EMBEDDER)).wait for _ in range(3)]) < 0.3
     await flood
 
 
@@ -98,47 +100,48 @@ async def test_a_request_for_another_model_is_not_starved(direct, is_prompt):
     await busy
 
 
-@pytest.mark.parametrize("limit", [{"capacity": 10}, {"max_bytes": 10_000}])
+@pytest.mark.parametrize("limit", [{"capacity": 10}, {"maxBytes": 10_000}])
 @virtual
 async def test_when_full_the_caller_with_the_most_waiting_is_refused(limit):
-    world = World(loaded(), slots=1, **limit)
-    flood = world.flood("batch", 12, size=1000)
+    world = World(loaded(), queue={"slots": 1, **limit})
+    flood = world.flood("batch", 12, padding="x" * 840)  # just under 1,000 bytes each
     await asyncio.sleep(0.1)
-    assert not (await world.ask("chat", size=1000)).refusal
-    assert [result.ticket.denial and result.ticket.denial.reason for result in await flood] == [None] * 10 + [
-        Reason.FULL
-    ] * 2
+    assert (await world.ask("chat", padding="x" * 840)).status == 200
+    assert [result.record.outcome for result in await flood] == ["ok"] * 10 + ["queue_full"] * 2
 
 
 @virtual
 async def test_a_capacity_of_zero_still_serves_an_idle_gpu():
-    first, second = await World(loaded(), capacity=0).flood("batch", 2)
-    assert (first.refusal, second.refusal.status) == (None, 503)
+    results = await World(loaded(), queue={"capacity": 0}).flood("batch", 2)
+    assert [result.status for result in results] == [200, 503]
 
 
 @pytest.mark.parametrize(("max_wait", "served"), [(2.5, 3), (0, 1)])
 @virtual
 async def test_max_wait_refuses_on_time(max_wait, served):
-    results = await World(loaded(), slots=1, max_wait=max_wait).flood("batch", 6)
-    assert [result.refusal is None for result in results] == [True] * served + [False] * (6 - served)
+    results = await World(loaded(), queue={"slots": 1, "maxWait": max_wait}).flood("batch", 6)
+    assert [result.record.outcome for result in results] == ["ok"] * served + ["waited_too_long"] * (6 - served)
 
 
 @virtual
 async def test_a_waiter_cancelled_as_it_is_woken_passes_the_slot_on():
-    world = World(loaded(), slots=1)
+    def hang_up_as_b_starts(scheduler):
+        for exchange in world.proxy.exchanges:
+            if exchange.caller.user == "b" and exchange.queued and exchange.queued.ticket in scheduler.views.running():
+                exchange.abort._task.cancel()  # as aiohttp does when the client leaves
+
+    world = World(loaded(), check=hang_up_as_b_starts, queue={"slots": 1})
     _, second, third = world.send("a"), world.send("b"), world.send("c")
-    release = world.gate.release
-    world.gate.release = lambda *arguments: (release(*arguments), second.cancel())
     assert (await third).wait == pytest.approx(1, abs=0.01)
+    assert world.of("b")[0].attempts == 0
+    second.cancel()
 
 
 @virtual
 async def test_a_token_quota_holds_when_answers_are_longer_than_was_guessed():
-    world, daily = World(loaded(), slots=1), Limit("global", "tokens", 10_000)
-    results = await asyncio.gather(
-        *(world.ask("a", 3000, capped=False, charges=[Charge(daily, "a")]) for _ in range(10))
-    )
-    assert sum(not result.refusal for result in results) == 4
+    world = World(loaded(), queue={"slots": 1}, rateLimiting={"global": {"tokensPerDay": 10_000}})
+    results = await world.flood("a", 10, 3000, capped=False)
+    assert [result.record.outcome for result in results] == ["ok"] * 4 + ["quota_spent"] * 6
 
 
 @virtual
@@ -167,7 +170,7 @@ async def test_an_endless_stream_of_new_names_does_not_starve_a_busy_caller():
 
 @virtual
 async def test_time_spent_on_an_abandoned_prompt_is_not_charged_to_the_next_request():
-    world = World(loaded(), slots=1)
+    world = World(loaded(), queue={"slots": 1})
     await world.ask("warm-up", prompt="x" * 400)
     quitter = world.send("quitter", prompt="y" * 40_000)
     await asyncio.sleep(1)
@@ -181,18 +184,18 @@ async def test_time_spent_on_an_abandoned_prompt_is_not_charged_to_the_next_requ
 async def test_a_cached_prompt_is_charged_what_it_took():
     world = World(loaded())
     cold, warm = [await world.ask("a", 1, "x" * 80_000) for _ in range(2)]
-    assert (cold.ticket.gpu_seconds > 18, warm.ticket.gpu_seconds < 0.1) == (True, True)
+    assert cold.ticket.gpu_seconds > 18
+    assert warm.ticket.gpu_seconds < 0.1
 
 
 @virtual
 async def test_a_token_budget_holds_a_batch_that_was_admitted_on_low_guesses():
-    world, budget = World(Profile(load_seconds=0, output_rate=4000), slots=1), Limit("global", "tokens", 9000, 150)
-    results = await asyncio.gather(
-        *(world.ask("a", 4000, capped=False, charges=[Charge(budget, "a")]) for _ in range(30))
-    )
+    budget = {"global": {"tokensPerMinute": 9000}}
+    world = World(Profile(load_seconds=0, output_rate=4000), queue={"slots": 1}, rateLimiting=budget)
+    results = await world.flood("a", 30, 4000, capped=False)
     assert now() == pytest.approx((29 * 4000 - 9000) / 150, rel=0.02)
     assert results == sorted(results, key=lambda result: result.ended)
-    assert results[-1].ticket.held(now()) > 0.9 * results[-1].wait
+    assert results[-1].ticket.wait.own_limit > 0.9 * results[-1].wait
 
 
 @virtual
@@ -212,10 +215,10 @@ def test_a_forgotten_caller_is_freed_without_the_garbage_collector():
     gc.collect()
     gc.disable()
     try:
-        for index in range(IDLE_FLOWS + 500):
-            scheduler.submit(ticket := Ticket(f"once{index}", Runner("a")), index)
+        for index in range(ABSENT_FLOWS + 500):
+            ticket = scheduler.submit(Request(f"once{index}"), Target(Runner("a")), index)
             scheduler.step(index)
-            scheduler.release(ticket, index)
+            scheduler.release(ticket, None, index)
         assert gc.collect() < 100
     finally:
         gc.enable()

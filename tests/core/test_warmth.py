@@ -6,11 +6,15 @@ from itertools import groupby
 
 import pytest
 
-from sidecar.core.interruption import MOST_INTERRUPTIONS
-from sidecar.core.scheduler import Policy, Scheduler
-from sidecar.core.ticket import Runner, Ticket
+from sidecar.core.gpu.preemption import MOST_INTERRUPTIONS
+from sidecar.core.policy import Policy
+from sidecar.core.request import Request, Runner, Target
+from sidecar.core.scheduler import Scheduler
+from sidecar.core.snapshot import Phase, WaitReason
 from sidecar.simulation.engine import Profile
-from tests.support.virtual import BACKGROUND, INTERACTIVE, World, now, run, virtual
+from sidecar.simulation.ollama import EMBEDDER
+from tests.support.virtual import now, run, virtual
+from tests.support.world import BACKGROUND, INTERACTIVE, World
 
 every_api = pytest.mark.parametrize("api", ["native", "stream", "blind"])
 
@@ -24,6 +28,7 @@ def speed_up(workload, api="native", warm_up=None, **profile):
             await warm_up(world)
         began = now()
         await workload(world)
+        world.paused_seconds = 0 if direct else world.snapshot.paused_seconds
         return now() - began, world
 
     (alone, _), (ours, world) = run(timed(True)), run(timed(False))
@@ -63,20 +68,21 @@ def test_agents_keep_their_own_slots():
 def test_where_switching_is_free_there_are_no_turns_and_no_pauses(api):
     _, world = speed_up(agents(3, 20, context_tokens=8000), api, keeps_every_prompt=True)
     order = [result.caller for result in sorted(world.results, key=lambda result: result.ended)]
-    assert world.scheduler.dispatcher.turns.paused_seconds == 0
+    assert world.paused_seconds == 0
     assert max(len(list(same)) for _, same in groupby(order)) == 1
 
 
 def test_without_timings_it_takes_a_trial_to_learn_that_switching_is_free():
     ratio, world = speed_up(agents(3, 20, context_tokens=8000), "blind", keeps_every_prompt=True)
-    assert world.scheduler.dispatcher.turns.paused_seconds < 1
+    assert world.paused_seconds < 1
     assert ratio > 0.98
 
 
 @every_api
 def test_the_gpu_does_not_wait_for_agents_that_take_long_to_return(api):
     ratio, world = speed_up(agents(3, 20, gap=8), api)
-    assert (ratio > 0.99, world.scheduler.dispatcher.turns.paused_seconds) == (True, 0)
+    assert ratio > 0.99
+    assert world.paused_seconds == 0
 
 
 @pytest.mark.parametrize("callers", ["aaaaaa", "ababab", "abcdef"])
@@ -89,14 +95,17 @@ async def test_alternating_models_are_grouped(callers):
 
 
 def test_a_clash_is_learned_even_if_the_evicted_model_has_a_request_under_way():
-    scheduler, first, second = Scheduler(Policy()), Ticket("x", Runner("a")), Ticket("y", Runner("b"))
-    scheduler.gpu.residency.installed = {"a", "b"}
-    scheduler.observe({"a"})
-    for ticket in (first, second):
-        scheduler.submit(ticket, 0)
-        assert scheduler.step(0) == [ticket]
-    scheduler.observe({"b"})  # the second overtook the first inside Ollama
-    assert (scheduler.gpu.residency.clash(first.runner, second.runner), first.loads) == (True, True)
+    scheduler = Scheduler(Policy(slots=2))
+    scheduler.models_installed({"a", "b"})
+    scheduler.models_loaded({"a"}, 0)
+    first, second = (scheduler.submit(Request(model), Target(Runner(model)), 0) for model in "ab")
+    assert scheduler.step(0).tickets == (first, second)
+    scheduler.models_loaded({"b"}, 0)  # the second overtook the first inside Ollama
+    assert scheduler.views.attempt(first, 0).phase is Phase.LOADING
+
+    third = scheduler.submit(Request("c"), Target(Runner("a")), 1)
+    assert scheduler.step(1).tickets == ()  # though its model has a slot free
+    assert scheduler.views.obstacle(third).reason is WaitReason.ANOTHER_MODEL
 
 
 @virtual
@@ -104,8 +113,10 @@ async def test_a_reload_is_charged_to_the_caller_that_caused_it():
     world = World()
     await world.ask("usual")
     odd, same = await world.ask("odd", num_ctx=32768), await world.ask("second", num_ctx=32768)
-    assert (odd.ticket.evicts, odd.ticket.gpu_seconds) == (True, pytest.approx(6, abs=0.01))
-    assert (same.ticket.evicts, same.ticket.gpu_seconds) == (False, pytest.approx(1, abs=0.01))
+    assert odd.ticket.evicted
+    assert odd.ticket.gpu_seconds == pytest.approx(6, abs=0.01)
+    assert not same.ticket.evicted
+    assert same.ticket.gpu_seconds == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize("each", [lambda index: {}, lambda index: {"num_ctx": 4096 << index}])
@@ -116,9 +127,7 @@ async def test_a_chat_does_not_wait_for_a_turn(each):
     await asyncio.sleep(60)
     for _ in range(10):
         chat = await world.ask("chat", 175)
-        overtakers = [
-            r for r in world.results if r.ticket.started and chat.arrived < r.ticket.started < chat.ticket.started
-        ]
+        overtakers = [r for r in world.results if r.ended and chat.arrived < r.sent < chat.sent]
         assert overtakers == []
         await asyncio.sleep(31.3)
     await busy
@@ -127,11 +136,11 @@ async def test_a_chat_does_not_wait_for_a_turn(each):
 @pytest.mark.parametrize(("context_tokens", "max_turn", "longest"), [(16_000, 30, 30), (80_000, 30, 30), (500, 60, 12)])
 @virtual
 async def test_a_turn_is_in_proportion_to_its_saving_and_within_max_turn(context_tokens, max_turn, longest):
-    world = World(Profile(load_seconds=0), max_turn=max_turn)
+    world = World(Profile(load_seconds=0), queue={"maxTurn": max_turn})
     await agents(2, 100, context_tokens=context_tokens, growth=0)(world)
     in_order = sorted(world.results, key=lambda result: result.ended)
     turns = [list(same) for _, same in groupby(in_order, key=lambda result: result.caller)][:-1]
-    assert longest / 3 < max(turn[-1].ticket.started - turn[0].ended for turn in turns) <= longest
+    assert longest / 3 < max(turn[-1].sent - turn[0].ended for turn in turns) <= longest
 
 
 @virtual
@@ -175,7 +184,7 @@ def test_never_slower_than_ollama_alone(workload, parallel, api):
 
 def test_tiny_requests_do_not_go_strictly_one_at_a_time():
     def embeddings(world):
-        return asyncio.gather(*(world.ask("x", 0, f"{n:4}" * 10, model="embedder") for n in range(1000)))
+        return asyncio.gather(*(world.ask("x", 0, f"{n:4}" * 10, model=EMBEDDER) for n in range(1000)))
 
     assert speed_up(embeddings, handling_seconds=0.05)[0] > 0.95
 
@@ -188,15 +197,14 @@ async def test_slots_are_found_and_follow_a_change(api):
         world.engine.profile.parallel = parallel
         world.engine.runners.clear()
         await world.flood("x", 300, 175)
-        assert world.scheduler.gpu.slots["a"].count == parallel
+        assert [world.snapshot.slots_of(weights) for weights in world.proxy.health.loaded.values()] == [parallel]
 
 
 @virtual
 async def test_a_fixed_number_of_slots_is_never_exceeded():
-    most = []
-    world = World(Profile(parallel=4), slots=2, check=lambda s: most.append(len(s.tickets) - s.room.depth))
+    world = World(Profile(parallel=4), queue={"slots": 2})
     await world.flood("x", 100, 1)
-    assert max(most) == 2
+    assert world.gpu.most_inside == 2
 
 
 async def chat_behind(job, after=2.0, chat=None):
@@ -205,18 +213,16 @@ async def chat_behind(job, after=2.0, chat=None):
     await world.ask("batch", 350, "w" * 4000, stream=False, priority=BACKGROUND)
     running = world.send("batch", **({"tokens": 350, "stream": False, "priority": BACKGROUND} | job))
     await asyncio.sleep(after)
-    return (await world.ask("chat", 5, **(chat or {}))).wait, (await running).ticket
+    return (await world.ask("chat", 5, **(chat or {}))).wait, await running
 
 
 @pytest.mark.parametrize("chat", [{}, {"model": "b"}, {"priority": INTERACTIVE}])
 def test_a_background_job_gives_way_to_a_chat_and_runs_again(chat):
     wait, job = run(chat_behind({}, chat=chat))
     assert wait < 0.01
-    assert (job.interruptions, job.wasted_seconds, job.gpu_seconds) == (
-        1,
-        pytest.approx(2, abs=0.3),
-        pytest.approx(10, abs=0.1),
-    )
+    assert job.ticket.interruptions == 1
+    assert job.ticket.wasted_seconds == pytest.approx(2, abs=0.3)
+    assert job.ticket.gpu_seconds == pytest.approx(10, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +238,8 @@ def test_a_background_job_gives_way_to_a_chat_and_runs_again(chat):
 )
 def test_nothing_else_is_interrupted(job, after, chat):
     wait, job = run(chat_behind(job, after, chat))
-    assert (job.interruptions, job.was_recalled, wait > 0.9) == (0, False, True)
+    assert job.attempts == 1
+    assert wait > 0.9
 
 
 @virtual

@@ -25,7 +25,7 @@ def read(path, streamed, content, cuts=()):
     meter = Meter(MODEL_ROUTES[path].api, streamed)
     for start, end in pairwise([0, *sorted(cuts), len(content)]):
         meter.feed(content[start:end])
-    return meter.has_ended, meter.report(True, 77, True)
+    return meter.has_ended, meter.usage(True, 77, True)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -44,13 +44,16 @@ def test_counts_are_read_wherever_the_chunks_split(path, streamed, tokens):
 def test_a_cut_stream_is_estimated_and_has_not_ended(path):
     content = answer(path, True, 1000)
     ended, report = read(path, True, content[: len(content) // 2], range(0, len(content) // 2, 1000))
-    assert (ended, report.estimated, report.prompt_tokens) == (False, True, 77)
+    assert not ended
+    assert report.estimated
+    assert report.prompt_tokens == 77
     assert 480 <= report.output_tokens <= 540
 
 
 def test_an_openai_stream_that_did_not_ask_for_usage_is_estimated():
     ended, report = read("/v1/chat/completions", True, answer("/v1/chat/completions", True, 1000, "hi", usage=False))
-    assert (ended, report[1:4]) == (True, (77, 1000, True))
+    assert ended
+    assert report[1:4] == (77, 1000, True)
 
 
 def test_a_missing_prompt_count_is_no_crash():

@@ -86,7 +86,8 @@ def test_whatever_ollama_would_run_is_recognised(body):
 
 def test_options_are_read_from_an_odd_body_too():
     odd = peek(CHAT, '{"model":"a","ſtream":false,"OPTIONS":{"num_ctx":4096.7,"Num_Batch":1,"num_gpu":-1}}'.encode())  # noqa: RUF001
-    assert (odd.streams, odd.options) == (False, (("num_ctx", 4096),))
+    assert not odd.streams
+    assert odd.options == (("num_ctx", 4096),)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,8 @@ def test_options_are_read_from_an_odd_body_too():
 )
 def test_streams_and_caps(route, body, streams, cap):
     found = ask(route, messages=[{}], **body)
-    assert (found.streams, found.work.max_tokens) == (streams, cap)
+    assert found.streams == streams
+    assert found.work.max_tokens == cap
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_streams_and_caps(route, body, streams, cap):
     ],
 )
 def test_only_a_real_unload_is_one(body, unloads):
-    assert peek(GENERATE, body).unloads == unloads
+    assert peek(GENERATE, body).only_unloads == unloads
 
 
 def test_a_key_that_only_python_would_fold_is_another_key():
@@ -160,9 +162,11 @@ def test_pictures_are_not_priced_as_text():
     assert ask(messages=[{"content": "a long text " * 100_000}]).work.prompt_bytes > 1_200_000
 
 
-def test_a_longer_conversation_shares_the_marks_of_its_beginning():
+def test_a_longer_conversation_shares_the_checksums_of_its_beginning():
     first = [{"content": "x" * 5000}]
-    short, long, other = (ask(messages=m).work.marks for m in (first, [*first, {"content": "y" * 5000}], ["z" * 5000]))
+    short, long, other = (
+        ask(messages=m).work.prefix_checksums for m in (first, [*first, {"content": "y" * 5000}], ["z" * 5000])
+    )
     assert long[: len(short)] == short
     assert not set(short) & set(other)
 
@@ -208,9 +212,7 @@ def test_the_quick_and_the_lenient_reading_agree(document):
     body = json.dumps(document).encode()
     assert not json_fields(body + b"junk")[1]
     quick, lenient = peek(CHAT, body), peek(CHAT, body + b"junk")
-    assert (quick.model, quick.streams, quick.options, quick.unloads) == (
-        lenient.model,
-        lenient.streams,
-        lenient.options,
-        lenient.unloads,
-    )
+    assert quick.model == lenient.model
+    assert quick.streams == lenient.streams
+    assert quick.options == lenient.options
+    assert quick.unloads == lenient.unloads

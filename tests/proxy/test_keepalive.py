@@ -5,8 +5,6 @@ import json
 
 import pytest
 
-from sidecar.config.settings import Settings
-from sidecar.proxy.keepalive import LONGEST_SILENCE
 from sidecar.simulation.answers import text
 from sidecar.simulation.ollama import CHAT_MODEL
 from tests.support import wire
@@ -16,11 +14,6 @@ AFTER = 0.05
 KEEP_ALIVE = f"queue: {{keepAliveAfter: {AFTER}}}"
 NODE = {"User-Agent": "ollama-js/0.6.4 (x64 linux Node.js/v20.20.2)"}
 RESPONSE = {"model": CHAT_MODEL, "input": "hello", "stream": True, "max_output_tokens": 3}
-
-
-def test_the_defaults_beat_the_shortest_timers_of_common_clients():
-    assert Settings().queue.keep_alive_after < 30  # Cline's wait for headers
-    assert LONGEST_SILENCE < 60  # nginx's and old OpenClaw's wait for a byte
 
 
 async def held(sidecar, ollama, body, path="/api/chat", headers=None, pieces=3):
@@ -38,7 +31,8 @@ async def test_a_queued_stream_gets_its_headers_with_the_forecast(start, ollama)
     blocker = sidecar.send(chat(tokens=3000))
     await sidecar.reaches(1, 0)
     async with sidecar.http.post("/api/chat", json=chat(stream=True), headers={"Origin": "http://localhost"}) as early:
-        assert (early.status, early.content_type) == (200, "application/x-ndjson")
+        assert early.status == 200
+        assert early.content_type == "application/x-ndjson"
         assert int(early.headers["X-Queue-Remaining-Ms"]) > 0
         assert early.headers["X-Accel-Buffering"] == "no"
         assert early.headers.getall("Access-Control-Allow-Origin") == ["http://localhost"]

@@ -51,7 +51,8 @@ async def test_a_key_is_accepted_in_three_forms_and_goes_no_further(start, ollam
     assert (
         "secret" not in f"{[(seen.target, seen.headers) for seen in ollama.seen]}{sidecar.log}{await sidecar.status()}"
     )
-    assert "hello" not in str(sidecar.log) and "w0" not in str(sidecar.log)
+    assert "hello" not in str(sidecar.log)
+    assert "w0" not in str(sidecar.log)
 
 
 async def test_a_wrong_key_is_refused_before_the_body_is_read(start, ollama):
@@ -59,7 +60,8 @@ async def test_a_wrong_key_is_refused_before_the_body_is_read(start, ollama):
     reader, _ = await raw.send(sidecar, raw.request(length=1 << 20, Expect="100-continue", Authorization="Bearer no"))
     received = await reader.readuntil(b"}")
     assert received.startswith(b"HTTP/1.1 401")
-    assert b"not valid" in received and b"Authorization: Bearer KEY" in received
+    assert b"not valid" in received
+    assert b"Authorization: Bearer KEY" in received
 
     reader, _writer = await raw.send(sidecar, raw.request(length=2, Expect="100-continue", **ALICE))
     assert await reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
@@ -101,7 +103,8 @@ async def test_invented_users_and_addresses_gain_nothing_unless_the_key_is_trust
 async def test_a_group_has_its_own_limit_and_a_key_its_priority(start):
     sidecar = await start(CONFIG)
     response = await sidecar.post(headers=bearer("tester-secret") | {"X-Priority": "interactive"})
-    assert (response.headers["X-RateLimit-Limit"], (await sidecar.logged())["priority"]) == ("50", "background")
+    assert response.headers["X-RateLimit-Limit"] == "50"
+    assert (await sidecar.logged())["priority"] == "background"
 
 
 async def test_only_a_trusted_proxy_is_believed_and_only_for_its_own_hop(start):
@@ -159,11 +162,9 @@ async def test_keygen_prints_a_key_and_the_entry_that_admits_it(start):
 async def test_a_token_budget_is_reported_and_settled(start):
     sidecar = await start("rateLimiting: {global: {tokensPerMinute: 60}}")
     first = await sidecar.post(chat(150))
-    assert (first.status, first.headers["x-ratelimit-limit-tokens"], first.headers["x-ratelimit-remaining-tokens"]) == (
-        200,
-        "60",
-        "0",
-    )
+    assert first.status == 200
+    assert first.headers["x-ratelimit-limit-tokens"] == "60"
+    assert first.headers["x-ratelimit-remaining-tokens"] == "0"
     assert re.fullmatch(r"\dm[\d.]+s", first.headers["x-ratelimit-reset-tokens"])
 
     held = sidecar.send()
@@ -178,5 +179,6 @@ async def test_a_burst_cannot_overshoot_a_quota(start):
     responses = await asyncio.gather(*(sidecar.post() for _ in range(20)))
     assert sorted(response.status for response in responses) == [200] * 5 + [429] * 15
     refused = await sidecar.post()
-    assert (refused.headers["x-should-retry"], 0 < int(refused.headers["Retry-After"]) <= 25 * 3600) == ("false", True)
+    assert refused.headers["x-should-retry"] == "false"
+    assert 0 < int(refused.headers["Retry-After"]) <= 25 * 3600
     assert re.search(r"resets at \d{4}-\d\d-\d\d 00:00", await refused.text())

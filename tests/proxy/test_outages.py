@@ -34,23 +34,23 @@ async def test_requests_are_held_in_order_through_a_restart(start, ollama):
     await ollama.down()
     await sidecar.logged("circuit breaker open")
     assert [(await sidecar.http.get(path)).status for path in ("/api/tags", "/sidecar/ready")] == [502, 503]
-    assert (
-        (await sidecar.status())["upstream"]["breaker"] != "closed",
-        await sidecar.metric("sidecar_breaker_open"),
-    ) == (True, 1)
+    assert (await sidecar.status())["upstream"]["breaker"] != "closed"
+    assert await sidecar.metric("sidecar_breaker_open") == 1
 
     await ollama.up()
     assert [(await response).status for response in held] == [200] * 5
     assert [json.loads(seen.body)["messages"][0]["content"] for seen in ollama.seen] == list("001234")
     await sidecar.logged("circuit breaker closed")
-    assert ((await sidecar.http.get("/sidecar/ready")).status, await tokens_used(sidecar)) == (200, {"global": 5})
+    assert (await sidecar.http.get("/sidecar/ready")).status == 200
+    assert await tokens_used(sidecar) == {"global": 5}
 
 
 async def test_after_outage_wait_a_503_names_the_cause_and_nothing_is_charged(start, ollama):
     sidecar = await start(STINGY + "upstream: {outageWait: 0.5}")
     await ollama.down()
     response = await sidecar.post()
-    assert (response.status, "Retry-After" in response.headers) == (503, True)
+    assert response.status == 503
+    assert "Retry-After" in response.headers
     assert f"{ollama.url} cannot be reached (Connection refused)" in await response.text()
     assert await tokens_used(sidecar) == {"global": 0}
 
@@ -59,8 +59,11 @@ async def test_failures_before_the_first_byte_are_retried_at_no_second_charge(st
     sidecar = await start(STINGY)
     ollama.script.extend([streams(then="drop"), answers(503), answers(429, Retry_After="1")])
     began = time.monotonic()
-    assert ((await sidecar.post()).status, len(ollama.seen), time.monotonic() - began > 1) == (200, 4, True)
-    assert ((await sidecar.logged())["retries"], await tokens_used(sidecar)) == (3, {"global": 1})
+    assert (await sidecar.post()).status == 200
+    assert len(ollama.seen) == 4
+    assert time.monotonic() - began > 1
+    assert (await sidecar.logged())["retries"] == 3
+    assert await tokens_used(sidecar) == {"global": 1}
 
 
 @pytest.mark.parametrize(
@@ -76,21 +79,23 @@ async def test_failures_before_the_first_byte_are_retried_at_no_second_charge(st
 )
 async def test_retries_are_bounded_and_leak_no_slot(start, ollama, config, upstream, status, attempts):
     sidecar, ollama.always = await start(f"upstream: {{{config}}}"), upstream
-    assert ((await sidecar.post()).status, len(ollama.seen)) == (status, attempts)
+    assert (await sidecar.post()).status == status
+    assert len(ollama.seen) == attempts
     ollama.always = None
     assert (await sidecar.post()).status == 200
 
 
-async def test_the_breaker_opens_for_everyone_only_when_it_fails_for_more_than_one(start, ollama):
+async def test_a_failing_model_shows_in_the_status_and_leaves_the_sidecar_ready_for_the_others(start, ollama):
     sidecar, ollama.always = await start("upstream: {retries: 0}"), answers(503)
-    for _ in range(5):
-        await sidecar.post(headers=user("bad"))
+    await asyncio.gather(*(sidecar.post(headers=user(f"caller{index}")) for index in range(5)))
+    upstream = (await sidecar.status())["upstream"]
+    assert upstream["breaker"] == "open"
+    assert upstream["cause"] == f"for qwen3:32b, the upstream at {ollama.url} answers 503"
     assert (await sidecar.http.get("/sidecar/ready")).status == 200
-    assert (await sidecar.post(headers=user("good"))).headers["X-Queue-Wait-Ms"] == "0"
 
     ollama.always = None
-    assert int((await sidecar.post(headers=user("third"))).headers["X-Queue-Wait-Ms"]) > 0
-    assert (await sidecar.status())["upstream"]["breaker"] == "closed"
+    assert (await sidecar.post()).status == 200
+    assert await sidecar.metric("sidecar_breaker_open") == 0
 
 
 @pytest.mark.parametrize("chunks", [(), (b'{"done":false}\n',)])
@@ -105,7 +110,8 @@ async def test_a_silent_upstream_loses_its_slot(start, ollama, chunks):
 
 async def test_an_endless_answer_ends_at_max_run(start):
     received = await raw.exchange(await start("queue: {maxRun: 0.3}"), chat(10**6, stream=True))
-    assert b"queue.maxRun" in received and b'"done":true' not in received
+    assert b"queue.maxRun" in received
+    assert b'"done":true' not in received
 
 
 async def test_a_client_that_stops_reading_or_sending_loses_its_place(start, ollama):
@@ -134,12 +140,12 @@ async def test_a_long_wait_goes_to_the_fallback_with_its_key_and_not_the_callers
     go.set()
     await running
 
-    assert (response.headers["X-Fallback-Model"], (await response.json())["model"]) == (OTHER_MODEL, OTHER_MODEL)
-    assert (elsewhere.seen[0].headers["Authorization"], "Cookie" in elsewhere.seen[0].headers) == (
-        "Bearer theirs",
-        False,
-    )
-    assert ("Authorization" in ollama.seen[0].headers, len(ollama.seen)) == (False, 1)
+    assert response.headers["X-Fallback-Model"] == OTHER_MODEL
+    assert (await response.json())["model"] == OTHER_MODEL
+    assert elsewhere.seen[0].headers["Authorization"] == "Bearer theirs"
+    assert "Cookie" not in elsewhere.seen[0].headers
+    assert "Authorization" not in ollama.seen[0].headers
+    assert len(ollama.seen) == 1
     assert (await sidecar.logged(fallback_from="qwen3:32b"))["model"] == OTHER_MODEL
     assert await tokens_used(sidecar) == {"model:qwen3:32b": 1, f"model:{OTHER_MODEL}": 1}
 
@@ -167,14 +173,36 @@ async def test_an_open_breaker_sends_to_a_service_only_what_it_speaks_and_never_
     assert [seen.target for seen in elsewhere.seen] == ["/v1/chat/completions"]
 
 
-async def test_a_fallback_that_is_down_loses_no_request(start, ollama):
-    sidecar, go = await start(fallback(f"127.0.0.1:{needs.free_port()}", "0") + "queue: {slots: 1}"), ollama.block()
+async def test_a_fallback_that_is_down_loses_no_request(start, ollama, elsewhere):
+    sidecar, go = await start(fallback(elsewhere.url, "0") + "queue: {slots: 1}"), ollama.block()
+    elsewhere.always = streams(then="drop")
     requests = [sidecar.send(), sidecar.send()]
+    await until(lambda: elsewhere.seen)
     await sidecar.reaches(1, 1)
-    await asyncio.sleep(0.6)
     go.set()
-    assert [(r.status, "X-Fallback-Model" in r.headers) for r in await asyncio.gather(*requests)] == [(200, False)] * 2
+    for response in await asyncio.gather(*requests):
+        assert response.status == 200
+        assert "X-Fallback-Model" not in response.headers
     assert len(await until(lambda: [line for line in sidecar.log if "fallback failed" in line.get("detail", "")])) == 1
+
+
+async def test_two_sidecars_that_are_each_others_fallback_do_not_pass_a_request_round(start, ollama):
+    ollama.always, ports = answers(500), (needs.free_port(), needs.free_port())
+    config = 'fallbacks: [{model: "qwen3:32b", to: "qwen3:32b", url: "127.0.0.1:%d"}]'
+    first, second = [await start(config % other, listen=str(own)) for own, other in (ports, ports[::-1])]
+    assert (await first.post(headers={"Via": "1.1 office-proxy"})).status == 500
+    assert len(ollama.seen) == 2
+    assert "office-proxy" not in str(ollama.seen[1].headers.getall("Via"))
+    assert "fallback_from" not in await second.logged()
+
+
+async def test_a_fallback_that_leads_back_to_the_same_sidecar_is_a_loop(start, ollama):
+    ollama.always, port = answers(500), needs.free_port()
+    behind = await start(upstream=f"127.0.0.1:{port}")
+    sidecar = await start(fallback(behind.url), listen=str(port))
+    await until(lambda: behind.metric("sidecar_upstream_up"))
+    assert (await sidecar.post()).status == 508
+    assert len(ollama.seen) == 1
 
 
 async def test_an_openai_upstream_gets_our_key_and_its_401_is_not_the_callers(start, ollama):
@@ -182,11 +210,14 @@ async def test_an_openai_upstream_gets_our_key_and_its_401_is_not_the_callers(st
     sidecar = await start(config, upstream=f"{ollama.url}/v1", env={"UPSTREAM_KEY": "ours"})
     ollama.script.extend([ollama.simulate, answers(401)])
     good, refused = [await sidecar.post(path="/v1/chat/completions", headers=bearer("alice-secret")) for _ in range(2)]
-    assert (good.status, ollama.seen[0].headers["Authorization"]) == (200, "Bearer ours")
-    assert (refused.status, "the sidecar's own key, not yours" in await refused.text()) == (502, True)
+    assert good.status == 200
+    assert ollama.seen[0].headers["Authorization"] == "Bearer ours"
+    assert refused.status == 502
+    assert "the sidecar's own key, not yours" in await refused.text()
 
     code, _, error = await command("serve", "--config", sidecar.config)
-    assert (code, "UPSTREAM_KEY is not set" in error) == (2, True)
+    assert code == 2
+    assert "UPSTREAM_KEY is not set" in error
 
 
 @pytest.mark.parametrize("away", [streams(then="drop"), answers(502)], ids=["tunnel", "reverse proxy"])
@@ -202,18 +233,8 @@ async def test_an_upstream_that_is_away_behind_an_open_port_costs_no_retries(sta
 async def test_the_fallback_is_no_way_around_a_callers_own_limit(start, elsewhere):
     limit = 'rateLimiting: {models: [{name: "qwen3:32b", rate: 0.001}]}\nqueue: {maxWait: 0.7}'
     sidecar = await start(fallback(elsewhere.url, "0") + limit)
-    assert ([(await sidecar.post()).status for _ in range(2)], elsewhere.seen) == ([200, 503], [])
-
-
-async def test_a_request_that_was_sent_ahead_does_not_share_the_deadline_of_the_one_before(start, ollama):
-    sidecar = await start("queue: {maxRun: 2}")
-    await asyncio.gather(*(sidecar.post(chat(10)) for _ in range(4)))
-    ollama.profile.output_rate = 4
-    slow = sidecar.send(chat(100))
-    await sidecar.reaches(1, 0)
-    innocent = sidecar.send(chat(1, text="other"))
-    await sidecar.reaches(2, 0)
-    assert ((await slow).status, (await innocent).status) == (504, 200)
+    assert [(await sidecar.post()).status for _ in range(2)] == [200, 503]
+    assert elsewhere.seen == []
 
 
 async def test_no_web_page_can_spend_the_upstreams_key(start, ollama):

@@ -17,25 +17,25 @@ def numbers(response, *names):
 
 
 async def test_an_empty_bucket_holds_the_request_and_delays_nobody_else(start):
-    sidecar, began = await start(QWEN % (0.3, "hold")), time.time()
+    sidecar, began = await start(QWEN % (0.001, "hold")), time.time()
     first, _ = await sidecar.post(headers=user("alice")), await sidecar.post(headers=user("alice"))
     third = sidecar.send(headers=user("alice"))
     await sidecar.reaches(0, 1)
     other = await sidecar.post(headers=user("bob"))
 
     assert not third.done()
-    assert (
-        numbers(first, "X-RateLimit-Limit", "X-RateLimit-Remaining")
-        == numbers(other, "X-RateLimit-Limit", "X-RateLimit-Remaining")
-        == [2, 1]
-    )
-    assert began + 3.3 <= int(first.headers["X-RateLimit-Reset"]) <= time.time() + 4.4
+    for response in (first, other):
+        assert numbers(response, "X-RateLimit-Limit", "X-RateLimit-Remaining") == [2, 1]
+    assert began + 1000 <= int(first.headers["X-RateLimit-Reset"]) <= time.time() + 1001
+    await sidecar.reconfigure(QWEN % (1000, "hold"))
     third = await third
     waited, forecast = numbers(third, "X-Queue-Wait-Ms", "X-Queue-Estimated-Wait-Ms")
-    assert (third.status, third.headers["Server-Timing"]) == (200, f"queue;dur={waited}")
-    assert time.time() - began > 3.33 > forecast / 1000 and forecast - 1 <= waited
+    assert third.status == 200
+    assert third.headers["Server-Timing"] == f"queue;dur={waited}"
+    assert 1000 - (time.time() - began) <= forecast / 1000 <= 1000
     line = await sidecar.logged(id=third.headers["X-Request-Id"])
-    assert (line["caller"], line["wait_ms"], line["wait_own_limit_ms"]) == ("alice", waited, waited)
+    assert line["caller"] == "alice"
+    assert line["wait_ms"] == line["wait_own_limit_ms"] == waited > 0
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,8 @@ async def test_an_empty_bucket_holds_the_request_and_delays_nobody_else(start):
 async def test_reject_answers_429_in_the_shape_of_the_api(start, path, message):
     sidecar = await start(QWEN % (0.001, "reject"))
     *_, refused = [await sidecar.post(path=path) for _ in range(3)]
-    assert (refused.status, b"\n" in await refused.read()) == (429, False)
+    assert refused.status == 429
+    assert b"\n" not in await refused.read()
     assert "model:qwen3:32b" in message(await refused.json())
     assert 990 < int(refused.headers["Retry-After"]) == -(-int(refused.headers["retry-after-ms"]) // 1000) <= 1000
 
@@ -69,7 +70,8 @@ async def test_every_spelling_meets_the_same_limit_and_an_unreadable_body_the_ge
     ]:
         assert (await sidecar.post(body, path)).status == 429
     unreadable = await sidecar.post(b"{not json")
-    assert (unreadable.status, unreadable.headers["X-RateLimit-Limit"]) == (400, "1000")
+    assert unreadable.status == 400
+    assert unreadable.headers["X-RateLimit-Limit"] == "1000"
 
 
 async def test_a_request_without_the_rules_key_is_counted_under_its_caller(start):
@@ -88,7 +90,8 @@ async def test_a_newcomer_goes_before_a_flood_and_the_headers_tell_the_truth(sta
 
     response, _ = await asyncio.gather(newcomer, asyncio.gather(*flood))
     assert [seen.headers["X-User-ID"] for seen in ollama.seen[:3]] == ["batch", "chat", "batch"]
-    assert (response.headers["X-Queue-Depth"], response.headers["X-Request-Id"]) == ("39", "my.id-1")
+    assert response.headers["X-Queue-Depth"] == "39"
+    assert response.headers["X-Request-Id"] == "my.id-1"
     line = await sidecar.logged(id="my.id-1")
     assert int(response.headers["X-Queue-Wait-Ms"]) == line["wait_ms"] <= line["total_ms"] - 590
 
@@ -97,15 +100,20 @@ async def test_600_at_once_all_get_their_answer_one_at_a_time(start, ollama):
     ollama.profile.output_rate = 1e6
     sidecar = await start("queue: {slots: 1}")
     responses = await asyncio.gather(*(sidecar.post() for _ in range(600)))
-    assert ({response.status for response in responses}, ollama.most_inside) == ({200}, 1)
+    assert {response.status for response in responses} == {200}
+    assert ollama.most_inside == 1
     await until(lambda: len(sidecar.lines(outcome="ok")) == 600)
 
 
-async def test_a_leak_rate_is_never_exceeded_and_refuses_nobody(start):
-    sidecar = await start("queue: {leakRate: 20}")
+async def test_no_request_starts_before_the_leak_rate_allows_and_none_is_refused(start, ollama):
+    """A busy machine can only make a start late. That the gaps are even is tested in virtual time."""
+    sidecar, starts = await start("queue: {leakRate: 20}"), []
+    ollama.always = lambda request: starts.append(time.monotonic()) or ollama.simulate(request)
     began = time.monotonic()
     responses = await asyncio.gather(*(sidecar.post(chat(1)) for _ in range(21)))
-    assert ({response.status for response in responses}, time.monotonic() - began >= 1) == ({200}, True)
+    assert {response.status for response in responses} == {200}
+    for earlier_starts, started in enumerate(starts):
+        assert started - began >= earlier_starts / 20
 
 
 async def test_an_embedder_and_a_mistyped_model_do_not_wait_for_a_long_answer(start, ollama):
@@ -133,11 +141,9 @@ async def test_a_full_queue_refuses_the_flood_and_not_the_newcomer(start, ollama
     (refused,), _ = await asyncio.wait(flood, return_when=asyncio.FIRST_COMPLETED)
     go.set()
 
-    assert (refused.result().status, "Retry-After" in refused.result().headers, (await newcomer).status) == (
-        503,
-        True,
-        200,
-    )
+    assert refused.result().status == 503
+    assert "Retry-After" in refused.result().headers
+    assert (await newcomer).status == 200
     assert sorted(response.status for response in await asyncio.gather(*flood)) == [200, 200, 200, 503]
 
 
@@ -147,7 +153,9 @@ async def test_max_wait_gives_a_503(start, ollama):
     await sidecar.reaches(1, 0)
     late = await sidecar.post()
     go.set()
-    assert (late.status, "maxWait" in await late.text(), (await running).status) == (503, True, 200)
+    assert late.status == 503
+    assert "maxWait" in await late.text()
+    assert (await running).status == 200
 
 
 async def test_a_background_job_gives_way_and_its_client_sees_one_whole_answer(start, ollama):
@@ -186,4 +194,4 @@ async def test_1000_disconnects_at_random_stages_leak_no_slot_place_or_token(sta
     assert 10 < ran < waited < len(lines)  # they left at every stage
     assert round(sum(bucket["capacity"] - bucket["tokens"] for bucket in status["buckets"])) == ran
     assert await sidecar.metric("sidecar_queue_bytes") == 0
-    assert (await sidecar.post()).headers["X-Queue-Wait-Ms"] == "0"
+    assert (await sidecar.post()).headers["X-Queue-Depth"] == "0"  # and it is answered, so the one slot is free

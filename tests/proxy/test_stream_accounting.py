@@ -31,7 +31,7 @@ def estimate(stream, piece):
     meter = Meter(OPENAI, streamed=True)
     for start in range(0, len(stream), piece):
         meter.feed(stream[start : start + piece])
-    return meter.report(True, 1, True).output_tokens
+    return meter.usage(True, 1, True).output_tokens
 
 
 async def test_an_openai_stream_that_did_not_ask_for_usage_is_charged_and_gets_none(start, ollama):
@@ -39,7 +39,8 @@ async def test_an_openai_stream_that_did_not_ask_for_usage_is_charged_and_gets_n
     assert b"usage" not in (await (await sidecar.post(body, "/v1/chat/completions")).text()).encode()
     assert ollama.seen[0].body == body
     line = await sidecar.logged()
-    assert (line["output_tokens"], line["tokens_estimated"]) == (20, True)
+    assert line["output_tokens"] == 20
+    assert line["tokens_estimated"]
     assert line["prompt_tokens"] > 0
 
 
@@ -51,7 +52,8 @@ async def test_a_stream_that_is_cut_is_charged_for_what_it_sent(start, ollama, p
     with pytest.raises(aiohttp.ClientPayloadError):
         await sidecar.post(chat(stream=True), path)
     line = await sidecar.logged()
-    assert (line["output_tokens"], line["tokens_estimated"]) == (5, True)
+    assert line["output_tokens"] == 5
+    assert line["tokens_estimated"]
 
 
 @pytest.mark.parametrize(

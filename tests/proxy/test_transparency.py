@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from sidecar.proxy.upstream import open_session
 from sidecar.simulation.answers import text
 from tests.support import needs, raw
 from tests.support.process import chat, command, until
@@ -25,12 +24,12 @@ async def test_a_request_and_its_answer_pass_unchanged(start, ollama):
     sent = {"Authorization": "Bearer ollama", "Content_Encoding": "gzip", "X_Hop": "1", "Connection": "close, X-Hop"}
 
     head, _, received = (await raw.exchange(sidecar, body, "/api%2Fchat?a=%2f+b&a", **sent)).partition(b"\r\n\r\n")
-    await raw.exchange(sidecar, body)
 
-    first, second = ollama.seen
-    assert (first.target, first.body, received) == ("/api%2Fchat?a=%2f+b&a", body, packed)
+    (first,) = ollama.seen
+    assert first.target == "/api%2Fchat?a=%2f+b&a"
+    assert first.body == body
+    assert received == packed
     assert set(first.headers) == {"Host", "Content-Length", "Authorization", "Content-Encoding", "Via"}
-    assert "Cookie" not in second.headers
     status, *lines = head.decode().split("\r\n")
     names = {line.partition(":")[0] for line in lines if not OURS.match(line)}
     assert status == "HTTP/1.1 201 Created"
@@ -62,7 +61,8 @@ async def test_each_chunk_is_passed_on_as_it_comes(start, ollama):
     async with sidecar.http.post("/api/chat", json=chat(stream=True)) as response:
         assert await response.content.readline() == FIRST
         has_first.set()
-        assert (await response.read(), response.headers["X-Accel-Buffering"]) == (LAST, "no")
+        assert await response.read() == LAST
+        assert response.headers["X-Accel-Buffering"] == "no"
 
 
 async def test_an_http_1_0_client_gets_the_end_of_its_stream(start):
@@ -87,7 +87,8 @@ async def test_only_what_runs_on_this_gpu_waits(start, ollama):
         ("POST", "/api/chat", chat(model="gpt-oss:120b-cloud")),
     ]:
         async with sidecar.http.request(method, path, json=body) as response:
-            assert (response.status, "X-Queue-Depth" in response.headers) == (200, False)
+            assert response.status == 200
+            assert "X-Queue-Depth" not in response.headers
             assert ollama.seen[-1].body == (json.dumps(body).encode() if body else b"")
     go.set()
     assert (await running).status == 200
@@ -114,7 +115,8 @@ async def test_a_blob_streams_through_in_flat_memory(start, ollama):
 async def test_a_20_mb_chat_passes_unchanged(start, ollama):
     body = json.dumps(chat() | {"images": [hashlib.sha256(b"").hexdigest() * (20 << 14)]}).encode()
     response = await (await start()).post(body)
-    assert ((await response.json())["message"]["content"], ollama.seen[0].body == body) == (text(3), True)
+    assert (await response.json())["message"]["content"] == text(3)
+    assert ollama.seen[0].body == body
 
 
 @pytest.mark.parametrize(
@@ -157,28 +159,34 @@ async def test_an_upstream_that_is_down_gives_a_502_that_names_it(start):
     address = f"127.0.0.1:{needs.free_port()}"
     sidecar = await start("upstream: {outageWait: 0}", upstream=address)
     for response in (await sidecar.http.get("/api/tags"), await sidecar.post(), await sidecar.post()):
-        assert (response.status, address in (await response.json())["error"]) == (502, True)
+        assert response.status == 502
+        assert address in (await response.json())["error"]
     assert (await sidecar.http.get("/sidecar/health")).status == 200
 
 
 async def test_a_sidecar_pointed_at_itself_says_so(start):
     port = needs.free_port()
     code, _, error = await command("serve", "--listen", port, "--upstream", f"localhost:{port}")
-    assert (code, "pointed at itself" in error) == (2, True)
+    assert code == 2
+    assert "pointed at itself" in error
 
     other = await start(upstream=f"127.0.0.1:{port}")
     response = await (await start(upstream=other.url, listen=str(port))).post()
-    assert (response.status, "pointed at itself" in await response.text()) == (508, True)
+    assert response.status == 508
+    assert "pointed at itself" in await response.text()
 
 
 async def test_hosts_are_checked_as_ollama_checks_them(start, ollama):
     sidecar = await start("server: {allowedHosts: [GPU.example.test]}")
     refused = await sidecar.post(headers={"Host": "evil.test"})
-    assert (refused.status, "server.allowedHosts" in await refused.text(), ollama.seen) == (403, True, [])
+    assert refused.status == 403
+    assert "server.allowedHosts" in await refused.text()
+    assert ollama.seen == []
 
     same_origin = {"Host": "gpu.example.test:80", "Origin": "http://gpu.example.test:80"}
     assert (await sidecar.post(headers=same_origin)).status == 200
-    assert (ollama.seen[0].headers["Host"], "Origin" in ollama.seen[0].headers) == (f"127.0.0.1:{ollama.port}", False)
+    assert ollama.seen[0].headers["Host"] == f"127.0.0.1:{ollama.port}"
+    assert "Origin" not in ollama.seen[0].headers
 
 
 async def test_browsers_can_read_our_headers_and_errors_from_allowed_origins_only(start, ollama):
@@ -187,17 +195,31 @@ async def test_browsers_can_read_our_headers_and_errors_from_allowed_origins_onl
     ollama.script.append(answers(Access_Control_Allow_Origin=origin))
     for status in (200, 429):
         response = await sidecar.post(headers={"Origin": origin})
-        assert (response.status, response.headers.getall("Access-Control-Allow-Origin")) == (status, [origin])
+        assert response.status == status
+        assert response.headers.getall("Access-Control-Allow-Origin") == [origin]
         exposed = response.headers["Access-Control-Expose-Headers"].lower().split(", ")
         assert {name.lower() for name in response.headers if OURS.match(name) or "etry" in name} <= set(exposed)
 
     foreign = await sidecar.post(headers={"Origin": "https://evil.test"})
-    assert (foreign.status, "Access-Control-Allow-Origin" in foreign.headers, len(ollama.seen)) == (403, False, 1)
+    assert foreign.status == 403
+    assert "Access-Control-Allow-Origin" not in foreign.headers
+    assert len(ollama.seen) == 1
 
 
-async def test_the_upstream_session_has_no_deadline_and_no_queue_of_its_own():
-    async with open_session() as session:
-        assert (session.timeout.total, session.timeout.sock_read, session.connector.limit) == (None, None, 0)
+async def test_there_is_no_hidden_queue_in_front_of_the_upstream(start, ollama):
+    sidecar, ollama.always = await start(), streams(then="hang")
+    pulls = [sidecar.send(path="/api/pull") for _ in range(150)]
+    await until(lambda: ollama.inside == 150)
+    for pull in pulls:
+        pull.cancel()
+
+
+async def test_one_callers_cookie_never_reaches_anothers_request(start, ollama):
+    sidecar = await start(upstream=f"localhost:{ollama.port}")  # aiohttp keeps no cookies for an IP address anyway
+    ollama.script.append(answers(Set_Cookie="session=alice"))
+    assert (await sidecar.post()).headers["Set-Cookie"] == "session=alice"
+    await sidecar.post()
+    assert "Cookie" not in ollama.seen[1].headers
 
 
 async def test_a_client_that_leaves_stops_the_gpu_and_its_retries_do_not_pile_up(start, ollama):
@@ -212,7 +234,8 @@ async def test_a_client_that_leaves_stops_the_gpu_and_its_retries_do_not_pile_up
     running.cancel()
 
     await until(lambda: ollama.seen[0].hung_up)
-    assert ((await sidecar.post()).status, len(ollama.seen)) == (200, 2)
+    assert (await sidecar.post()).status == 200
+    assert len(ollama.seen) == 2
     await until(lambda: len(sidecar.lines(outcome="client_left")) == 4)
 
 

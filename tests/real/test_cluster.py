@@ -117,7 +117,8 @@ async def test_a_daily_quota_is_exact_for_a_burst_on_both_and_no_secret_is_store
 
     stored = str(await valkey.contents())
     assert "api_key:alice" in stored
-    assert "alice-secret" not in stored and hashlib.sha256(b"alice-secret").hexdigest()[:8] not in stored
+    assert "alice-secret" not in stored
+    assert hashlib.sha256(b"alice-secret").hexdigest()[:8] not in stored
 
 
 async def test_a_token_quota_admits_as_many_on_two_sidecars_as_on_one(join, ollama):
@@ -261,4 +262,18 @@ async def test_only_a_cluster_needs_the_package(start, tmp_path):
         (config := tmp_path / "cluster.yaml").write_text(f"cluster: {{url: '{url}'}}")
         flags = "--config", config, "--listen", "127.0.0.1:0", "--upstream", alone.url
         code, out, err = await command("serve", *flags, env=alone.env | {"PYTHONPATH": ""} | env)
-        assert code == 2 and problem in out + err and "Traceback" not in err
+        assert code == 2
+        assert problem in out + err
+        assert "Traceback" not in err
+
+
+async def test_a_store_that_answers_nonsense_is_only_away_and_the_alarm_ends_with_it(join, valkey):
+    sidecar = await join(f"{SLOW}, requestsPerDay: 100")
+    await burst([sidecar], 1)
+    (quota,) = await until(lambda: valkey.client.keys("*quota*"))
+    await valkey.client.set("ollama-sidecar:epoch", b"\xff")
+    await sharing([sidecar], up=False)
+    assert await burst([sidecar], 3) == {200: 3}
+
+    await valkey.client.delete("ollama-sidecar:epoch", quota)
+    await sharing([sidecar], up=True)

@@ -146,7 +146,8 @@ async def test_streams_holds_refusals_and_hang_ups_pass_untouched(balance, gpus)
     for each in gpus:
         each.always = answers(503, b'{"error":"busy"}')
     refused = await haproxy.post()
-    assert (refused.status, await refused.json()) == (503, {"error": "busy"})
+    assert refused.status == 503
+    assert await refused.json() == {"error": "busy"}
 
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])

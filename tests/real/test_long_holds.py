@@ -9,7 +9,7 @@ import pytest
 
 from sidecar.protocol.routes import MODEL_ROUTES
 from sidecar.simulation import answers as shapes
-from sidecar.simulation.ollama import DEFAULT_TOKENS, job_for
+from sidecar.simulation.ollama import DEFAULT_TOKENS
 from tests.support import needs, real_clients
 from tests.support.process import until
 from tests.support.real_clients import CALLS, COMMAND, NODE, STREAMED, Question, ask_each, not_failed_with
@@ -117,7 +117,7 @@ async def test_a_failure_in_mid_stream_is_an_error_in_every_client(start, ollama
         route, body = MODEL_ROUTES.get(request.path), await request.read()
         if not route:
             return await ollama.simulate(request)
-        shape = shapes.shape_of(route.name)(route.name, json.loads(body), job_for(route, json.loads(body)))
+        shape = shapes.shape_of(route.name)(route.name, json.loads(body), ollama.job_for(route, json.loads(body)))
         sent = shape.opening() + shape.piece("half ") + (shape.piece("of it")[:-20] if inside_a_record else b"")
         return await streams(sent, then=then, content_type=route.api.stream_type)(request)
 

@@ -118,7 +118,8 @@ def installed(machine):
 
 def test_a_dry_run_changes_nothing(machine):
     plan = machine.run(f"{INSTALL} --dry-run")
-    assert "OLLAMA_HOST=127.0.0.1:11436" in plan and "systemctl restart ollama.service" in plan
+    assert "OLLAMA_HOST=127.0.0.1:11436" in plan
+    assert "systemctl restart ollama.service" in plan
     assert machine.files() == machine.stock
 
 
@@ -127,7 +128,8 @@ def test_a_failed_install_is_rolled_back(machine):
     before = machine.files()
     result = machine.attempt(INSTALL)
     assert result.returncode == 1
-    assert "NOT_SET is not set" in result.stderr and "was rolled back" in result.stderr
+    assert "NOT_SET is not set" in result.stderr
+    assert "was rolled back" in result.stderr
     assert "While rolling back" not in result.stderr
     assert machine.files() == before
     assert not machine.is_sidecar()
@@ -136,7 +138,8 @@ def test_a_failed_install_is_rolled_back(machine):
 
 def test_install_puts_the_sidecar_on_ollamas_address(machine):
     machine.run(INSTALL)
-    assert machine.is_sidecar() and not machine.is_sidecar("127.0.0.1:11436")
+    assert machine.is_sidecar()
+    assert not machine.is_sidecar("127.0.0.1:11436")
     assert machine.chat()["eval_count"] == 3
     assert real_ollama.MODEL in machine.run("runuser -u bob -- /opt/ollama/bin/ollama list")
     assert "slots: 2" in machine.run(f"ollama-sidecar check --config {CONFIG}")
@@ -146,7 +149,8 @@ def test_install_puts_the_sidecar_on_ollamas_address(machine):
 
 def test_the_service_is_sandboxed_and_its_units_are_valid(installed):
     process = installed.run(f"cd /proc/{installed.show('MainPID')}; cat status limits")
-    assert not re.search(r"Uid:\s+0\s", process) and re.search(r"Seccomp:\s+2", process)
+    assert not re.search(r"Uid:\s+0\s", process)
+    assert re.search(r"Seccomp:\s+2", process)
     assert int(re.search(r"Max open files\s+(\d+)", process)[1]) > 1024
     verdict = installed.run("systemd-analyze security ollama-sidecar").splitlines()[-1]
     print(verdict)
@@ -185,7 +189,8 @@ def test_reload_applies_a_good_file_and_fails_on_a_broken_one(installed):
     installed.write(CONFIG, "queue: {capacity: many}")
     assert installed.attempt("systemctl reload ollama-sidecar").returncode
     wait_for(lambda: installed.says("the old one stays in force", "-p err"))
-    assert installed.chat()["done"] and installed.show("MainPID") == pid
+    assert installed.chat()["done"]
+    assert installed.show("MainPID") == pid
     installed.write(CONFIG, good)
 
 
@@ -196,7 +201,9 @@ def test_restart_refuses_no_connection_and_reads_the_secrets(installed):
         echo 'admin: {{tokenEnv: ADMIN_TOKEN}}' >> {CONFIG}
     """)
     result, statuses = installed.requests_during("systemctl restart ollama-sidecar")
-    assert result.returncode == 0 and set(statuses) == {"200"} and len(statuses) > 1
+    assert result.returncode == 0
+    assert set(statuses) == {"200"}
+    assert len(statuses) > 1
     assert installed.show("MainPID") != pid
     metrics = installed.get("/metrics", options="-H 'Authorization: Bearer for-the-test'").stdout
     assert "sidecar_process_resident_memory_bytes" in metrics  # the sandbox leaves enough of /proc for it
@@ -216,7 +223,8 @@ def test_an_upgrade_of_ollama_leaves_the_sidecar_in_front(installed):
     installed.write("/etc/systemd/system/ollama.service", OLLAMA_UNIT)
     installed.run("systemctl daemon-reload; systemctl restart ollama")
     assert installed.chat()["done"]
-    assert installed.is_sidecar() and installed.show("MainPID") == pid
+    assert installed.is_sidecar()
+    assert installed.show("MainPID") == pid
 
 
 def test_the_watchdog_replaces_a_frozen_sidecar(installed):
@@ -237,8 +245,10 @@ def test_a_failed_upgrade_brings_the_old_version_back(installed):
     before = installed.files()
     result, statuses = installed.requests_during(INSTALL)
     installed.run(f"cp /tmp/serve.py {module}")
-    assert "a_missing_module" in result.stderr and "was rolled back" in result.stderr
-    assert set(statuses) == {"200"} and installed.files() == before
+    assert "a_missing_module" in result.stderr
+    assert "was rolled back" in result.stderr
+    assert set(statuses) == {"200"}
+    assert installed.files() == before
 
 
 def test_an_upgrade_from_a_python_under_home_disturbs_nobody(installed):
@@ -250,16 +260,20 @@ def test_an_upgrade_from_a_python_under_home_disturbs_nobody(installed):
     upgrade = f"PYTHONPATH={VENV}/lib/python3.11/site-packages /home/alice/.pyenv/bin/python3.11 -m sidecar install"
     result, statuses = installed.requests_during(upgrade)
     assert result.returncode == 0, result.stderr
-    assert set(statuses) == {"200"} and installed.show("MainPID") != pid
+    assert set(statuses) == {"200"}
+    assert installed.show("MainPID") != pid
     assert installed.run(f"readlink /proc/{installed.show('MainPID')}/exe").startswith("/opt/ollama-sidecar/python/")
-    assert (installed.show("MainPID", "ollama"), installed.run(f"cat {CONFIG}")) == (ollama, config)
+    assert installed.show("MainPID", "ollama") == ollama
+    assert installed.run(f"cat {CONFIG}") == config
 
 
 def test_install_follows_ollama_host_from_an_environment_file(installed):
     installed.write("/etc/default/ollama", 'OLLAMA_HOST="0.0.0.0:8080"\n')
     installed.run(f"rm {CONFIG}; ollama-sidecar install")
-    assert installed.is_sidecar("127.0.0.2:8080") and installed.is_sidecar("[::1]:8080")
-    assert installed.get("/api/version").returncode and installed.get("/api/version", "127.0.0.2:11436").returncode
+    assert installed.is_sidecar("127.0.0.2:8080")
+    assert installed.is_sidecar("[::1]:8080")
+    assert installed.get("/api/version").returncode
+    assert installed.get("/api/version", "127.0.0.2:11436").returncode
     assert installed.chat("bob", "-A script -H 'Host: gpu.example.com'", "127.0.0.1:8080")["done"]
     installed.logged("CALLER=bob@localhost/script")  # also through a socket for both IPv4 and IPv6
 
@@ -267,7 +281,8 @@ def test_install_follows_ollama_host_from_an_environment_file(installed):
 def test_install_moves_back_although_the_kept_file_has_keys_and_another_address(installed):
     installed.write(CONFIG, f"server: {{listen: '0.0.0.0:8080'}}\nauth: {{keys: [{key_entry('erin')}]}}")
     result = installed.attempt("rm -f /etc/default/ollama; ollama-sidecar install")
-    assert result.returncode == 0 and "set server.listen to 127.0.0.1:11434" in result.stderr
+    assert result.returncode == 0
+    assert "set server.listen to 127.0.0.1:11434" in result.stderr
     assert installed.get("/api/tags").returncode
     assert installed.get("/api/tags", options="-H 'x-api-key: erin-secret'").returncode == 0
 
@@ -279,7 +294,8 @@ def test_the_sidecar_starts_whenever_ollama_does(installed):
 
 def test_uninstall_restores_ollama_and_keeps_config_and_state(installed):
     installed.run("ollama-sidecar uninstall")
-    assert installed.get("/api/version").returncode == 0 and not installed.is_sidecar()
+    assert installed.get("/api/version").returncode == 0
+    assert not installed.is_sidecar()
     assert [line for line in installed.files() if "/etc/ollama-sidecar" not in line] == installed.stock
     installed.run(f"test -s {CONFIG}; test -s /var/lib/ollama-sidecar/usage.sqlite3")
     assert "not installed" in installed.run(f"{VENV}/bin/ollama-sidecar uninstall")

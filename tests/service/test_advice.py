@@ -91,11 +91,13 @@ async def test_a_model_that_pushes_out_the_usual_one_and_one_partly_on_the_cpu(s
     ollama.share_on_gpu = 0.7
     (await sidecar.http.get("/sidecar/ready")).release()
     said = (await advice(sidecar))[0]
-    assert "qwen3:8b is 30% on the CPU" in said and "OLLAMA_CONTEXT_LENGTH=8192" in said
+    assert "qwen3:8b is 30% on the CPU" in said
+    assert "OLLAMA_CONTEXT_LENGTH=8192" in said
 
 
 async def test_a_whole_team_as_one_caller(start):
     sidecar = await start()
     await at_once(sidecar, 24, chat(10, stream=True))
     (said,) = await advice(sidecar)
-    assert "ENABLE_FORWARD_USER_INFO_HEADERS=true" in said and "server.trustedProxies" in said
+    assert "ENABLE_FORWARD_USER_INFO_HEADERS=true" in said
+    assert "server.trustedProxies" in said

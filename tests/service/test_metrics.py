@@ -10,7 +10,7 @@ import sys
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from sidecar.service.metrics import MOST_VALUES
+from sidecar.service.admin.metrics import MOST_VALUES
 from tests.support.needs import ROOT, missing, program
 from tests.support.process import bearer, chat, key_entry, until, user
 
@@ -98,7 +98,8 @@ async def test_promtool_accepts_the_metrics_and_everything_names_only_those(star
     families = dict(re.findall(r"^# TYPE (\S+) (\S+)", text, re.MULTILINE))
     parts = {f"{name}_{part}" for name in families if families[name] == "histogram" for part in ("bucket", "count")}
     for path in (RULES, DASHBOARD):
-        assert names_in(path) and names_in(path) <= (families.keys() | parts)
+        assert names_in(path)
+        assert names_in(path) <= (families.keys() | parts)
     assert names_in(PAGE) <= families.keys()
     assert {name for name in families if not name.startswith("sidecar_process_")} <= names_in(PAGE)
     promtool("check", "metrics", text=text)

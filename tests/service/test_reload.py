@@ -20,10 +20,12 @@ async def test_new_limits_reach_held_requests_and_balances_and_streams_survive(s
     await sidecar.reaches(1, 1)
 
     line = await sidecar.reconfigure(limited(0.001, burst=50))
-    assert ("rate limit" in line["event"], line["changes"]) == (True, "rateLimiting.global.burst 1 -> 50")
+    assert "rate limit" in line["event"]
+    assert line["changes"] == "rateLimiting.global.burst 1 -> 50"
     assert (await sidecar.status())["buckets"][0]["tokens"] < 0.1
     await sidecar.reconfigure('rateLimiting: {models: [{name: "qwen3:32b", rate: 5}]}')
-    assert ((await held).headers["X-RateLimit-Limit"], b'"done":true' in await (await stream).read()) == ("5", True)
+    assert (await held).headers["X-RateLimit-Limit"] == "5"
+    assert b'"done":true' in await (await stream).read()
 
 
 async def test_renaming_editors_and_symlinks_work(start, tmp_path):
@@ -46,9 +48,22 @@ async def test_a_bad_file_changes_nothing_and_is_logged_once(start):
     ):
         spoil(sidecar.config)
         await until(lambda count=count: len(sidecar.lines("was not applied")) == count)
-    await asyncio.sleep(1)
-    assert (len(sidecar.lines("was not applied")), (await sidecar.post()).headers["X-RateLimit-Limit"]) == (3, "9")
+    assert (await command("reload", env=sidecar.env))[0] == 2  # it has now read the same fault once more
+    await sidecar.post(path="/api/show")
+    await sidecar.logged(route="/api/show")  # and the log has caught up
+    assert len(sidecar.lines("was not applied")) == 3
+    assert (await sidecar.post()).headers["X-RateLimit-Limit"] == "9"
     assert await sidecar.metric("sidecar_config_ok") == 0
+
+
+async def test_no_file_ends_the_service_or_cuts_a_stream(start, ollama):
+    sidecar, go = await start(), ollama.block()
+    stream = sidecar.send(chat(stream=True))
+    for text in ("queue: &q {<<: {<<: *q}}", f"queue: {{maxBytes: {'9' * 310}}}", "[" * 1_000_000, "\0"):
+        sidecar.config.write_text(text)
+        assert (await command("reload", env=sidecar.env))[0] == 2
+    go.set()
+    assert b'"done":true' in await (await stream).read()
 
 
 async def test_a_setting_that_needs_a_restart_says_so_and_the_rest_applies(start):
@@ -66,17 +81,20 @@ async def test_a_revoked_key_loses_its_waiting_requests_and_keys_never_turn_off(
     await sidecar.reaches(1, 2)
 
     assert (await sidecar.reconfigure(with_keys("bob")))["changes"] == "auth.keys[alice] removed"
-    assert ((await revoked).status, "revoked" in await (await revoked).text()) == (401, True)
+    assert (await revoked).status == 401
+    assert "revoked" in await (await revoked).text()
     sidecar.config.write_text(with_keys())
     assert "takes a restart" in (await sidecar.logged("was not applied"))["problem"]
     assert (await sidecar.post()).status == 401
     code, _, error = await command("reload", env=sidecar.env)
-    assert (code, "takes a restart" in error) == (2, True)
+    assert code == 2
+    assert "takes a restart" in error
     sidecar.config.write_text(with_keys("bob", "carol"))
     assert (await command("reload", env=sidecar.env))[0] == 0
     assert (await sidecar.http.get("/api/tags", headers=bearer("carol-secret"))).status == 200
     go.set()
-    assert ((await running).status, (await kept).status) == (200, 200)
+    assert (await running).status == 200
+    assert (await kept).status == 200
 
 
 async def test_100_reloads_under_load_lose_no_request(start, ollama):
@@ -96,7 +114,8 @@ async def test_100_reloads_under_load_lose_no_request(start, ollama):
         await until(lambda count=count: len(sidecar.lines("reloaded")) >= count)
     done = True
     await clients
-    assert (set(statuses), len(statuses)) == ({200}, len(ollama.seen))
+    assert set(statuses) == {200}
+    assert len(statuses) == len(ollama.seen)
     assert len(statuses) > 50
 
 
@@ -109,13 +128,12 @@ async def test_stopping_lets_answers_finish_and_tells_the_waiting_to_retry(start
     sidecar.process.terminate()
 
     for response in await asyncio.gather(*waiting):
-        assert (response.status, response.headers["Retry-After"], "restarting" in (await response.json())["error"]) == (
-            503,
-            "1",
-            True,
-        )
+        assert response.status == 503
+        assert response.headers["Retry-After"] == "1"
+        assert "restarting" in (await response.json())["error"]
     go.set()
-    assert (b'"done":true' in await (await stream).read(), await sidecar.process.wait()) == (True, 0)
+    assert b'"done":true' in await (await stream).read()
+    assert await sidecar.process.wait() == 0
 
 
 async def test_stopping_ends_an_answer_that_outlasts_the_drain_timeout(start):
@@ -123,7 +141,8 @@ async def test_stopping_ends_an_answer_that_outlasts_the_drain_timeout(start):
     endless = asyncio.create_task(raw.exchange(sidecar, chat(10**6, stream=True)))
     await sidecar.reaches(1, 0)
     sidecar.process.terminate()
-    assert (b"restarting" in await endless, await sidecar.process.wait()) == (True, 0)
+    assert b"restarting" in await endless
+    assert await sidecar.process.wait() == 0
 
 
 async def test_a_revoked_keys_request_is_not_tried_again(start, ollama):
@@ -138,4 +157,5 @@ async def test_a_revoked_keys_request_is_not_tried_again(start, ollama):
     await sidecar.reaches(1, 0)
     await sidecar.reconfigure(with_keys("bob"))
     go.set()
-    assert ((await running).status, len(ollama.seen)) == (401, 1)
+    assert (await running).status == 401
+    assert len(ollama.seen) == 1

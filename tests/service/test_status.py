@@ -5,8 +5,9 @@ import time
 
 import pytest
 
-from sidecar.service import paths
-from tests.support.process import bearer, chat, key_entry, until, user
+from sidecar.service.admin import urls
+from sidecar.simulation.ollama import OTHER_MODEL
+from tests.support.process import bearer, chat, command, key_entry, until, user
 
 
 async def get(sidecar, path, headers=None):
@@ -37,19 +38,25 @@ async def test_the_order_shown_is_the_order_run_and_each_wait_has_its_reason(sta
         (4, "batch", "own limit (global)"),
     ]
     forecasts = [row["estimatedWaitMs"] for row in waiting]
-    assert forecasts == sorted(set(forecasts)) and forecasts[-1] == pytest.approx(1e6, rel=0.05)
+    assert forecasts == sorted(set(forecasts))
+    assert forecasts[-1] == pytest.approx(1e6, rel=0.05)
     assert waiting[1]["waitedMs"] > waiting[0]["waitedMs"]
     assert {row["caller"]: row["waiting"] for row in status["callers"]} == {"first": 0, "batch": 3, "alice": 1}
     assert sum(row["share"] for row in status["callers"]) == pytest.approx(1, abs=0.01)
 
     bucket = next(bucket for bucket in status["buckets"] if bucket["key"].endswith("batch"))
-    assert (bucket["rule"], bucket["capacity"], bucket["refillRate"], bucket["held"]) == ("global", 3, 0.001, 1)
-    assert bucket["tokens"] < 1 and bucket["lastRefill"] == pytest.approx(time.time() * 1000, abs=60_000)
+    assert bucket["rule"] == "global"
+    assert bucket["capacity"] == 3
+    assert bucket["refillRate"] == 0.001
+    assert bucket["held"] == 1
+    assert bucket["tokens"] < 1
+    assert bucket["lastRefill"] == pytest.approx(time.time() * 1000, abs=60_000)
 
-    _, short = await get(sidecar, f"{paths.STATUS}?limit=1", sidecar.admin)
+    _, short = await get(sidecar, f"{urls.STATUS}?limit=1", sidecar.admin)
     assert [len(short[name]) for name in ("waiting", "callers", "buckets")] == [1, 1, 1]
-    assert (short["depth"], short["callerCount"]) == (4, 3)
-    assert (await get(sidecar, f"{paths.STATUS}?limit=-1", sidecar.admin))[0] == 400
+    assert short["depth"] == 4
+    assert short["callerCount"] == 3
+    assert (await get(sidecar, f"{urls.STATUS}?limit=-1", sidecar.admin))[0] == 400
 
     go.set()
     await until(lambda: len(sidecar.lines(outcome="ok")) == 5)
@@ -66,12 +73,13 @@ async def test_other_reasons_to_wait(start, ollama):
     async def reasons_are(*reasons):
         return tuple(row["reason"] for row in (await sidecar.status())["waiting"]) == reasons
 
-    await until(lambda: reasons_are("model load", "another model"))
+    await until(lambda: reasons_are("leak rate", "another model"))
     assert (await sidecar.status())["running"][0]["state"] == "loading"
     sent[0].cancel()
-    await until(lambda: reasons_are("leak rate", "leak rate"))
+    await sidecar.reaches(0, 2)
     first, second = (row["estimatedWaitMs"] for row in (await sidecar.status())["waiting"])
-    assert first > 60_000 and second - first == pytest.approx(100_000, rel=0.05)
+    assert first > 60_000
+    assert second - first == pytest.approx(100_000, rel=0.05)
 
     assert (await get(sidecar, "/sidecar/ready"))[0] == 200
     await ollama.down()
@@ -95,14 +103,15 @@ async def test_a_caller_sees_only_its_own_requests_and_no_admin_path(start, olla
 
     _, hers = await get(sidecar, "/sidecar/queue", alice)
     _, his = await get(sidecar, "/k/bob-secret/sidecar/queue")
-    assert (hers["depth"], hers["running"]) == (2, 1)
+    assert hers["depth"] == 2
+    assert hers["running"] == 1
     assert [(row["caller"], row["position"]) for row in hers["requests"]] == [("alice", 0), ("alice", 2)]
     assert [(row["caller"], row["position"]) for row in his["requests"]] == [("bob", 1)]
     assert hers["estimatedWaitMs"] > hers["requests"][1]["estimatedWaitMs"] > 0
     assert (await get(sidecar, "/sidecar/queue"))[0] == 401
 
-    cancel = f"{paths.REQUESTS}/{status['running'][0]['id']}"
-    for method, path in (("GET", paths.STATUS), ("GET", "/metrics"), ("DELETE", cancel)):
+    cancel = f"{urls.REQUESTS}/{status['running'][0]['id']}"
+    for method, path in (("GET", urls.STATUS), ("GET", "/metrics"), ("DELETE", cancel)):
         for headers in ({}, alice, bearer("")):
             async with sidecar.http.request(method, path, headers=headers) as response:
                 assert response.status == 401
@@ -126,3 +135,31 @@ async def test_forecasts_follow_a_model_that_slows_tenfold(start, ollama):
     before = await cost_of_one_more()
     ollama.profile.output_rate = 100
     assert await cost_of_one_more() > 3 * before
+
+
+async def test_a_request_waits_for_another_models_load_to_get_under_way(start, ollama):
+    sidecar = await start()
+    go, sent, status = await line_up(sidecar, ollama, ({}, chat()), ({}, chat(model=OTHER_MODEL)))
+    assert status["waiting"][0]["reason"] == "model load"
+    go.set()
+    await asyncio.gather(*sent)
+
+
+async def test_the_forecast_for_a_new_request_prices_it_under_a_token_budget(start):
+    sidecar = await start("rateLimiting: {global: {tokensPerMinute: 600}}")
+    await sidecar.post(chat(1, text="x" * 2200))  # it leaves about 40 tokens, of the 260 that a chat is guessed at
+    _, queue = await get(sidecar, "/sidecar/queue")
+    assert queue["estimatedWaitMs"] > 5000
+
+
+async def test_cancel_ends_one_request_even_if_clients_chose_the_same_id(start, ollama):
+    sidecar = await start("queue: {slots: 1}")
+    same_id = [(user(name) | {"X-Request-Id": "1"}, chat()) for name in ("alice", "bob", "carol")]
+    go, sent, status = await line_up(sidecar, ollama, *same_id)
+
+    assert (await command("cancel", status["waiting"][0]["id"], env=sidecar.env))[0] == 0
+    assert (await command("cancel", "1", env=sidecar.env))[0] == 0
+    go.set()
+    responses = await asyncio.gather(*sent)
+    assert [response.status for response in responses] == [409, 409, 200]
+    assert {response.headers["X-Request-Id"] for response in responses} == {"1"}

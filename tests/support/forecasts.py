@@ -25,9 +25,8 @@ async def unlike_callers(world, dice, seconds=3000):
 
 
 def median_error(results, forecast=lambda result: result.ticket.forecast):
-    """As a share of the wait, on waits over a second."""
-    waits = [(result, result.ticket.waited(result.ended)) for result in results]
-    return median(abs(forecast(result) - wait) / wait for result, wait in waits if wait > 1)
+    """As a share of the wait by the simulator's clock, on waits over a second."""
+    return median(abs(forecast(result) - result.wait) / result.wait for result in results if result.wait > 1)
 
 
 def naive_error(results):

@@ -1,22 +1,14 @@
-"""The real gate and core in front of the simulated GPU, on a clock that jumps to the next event."""
+"""An event loop whose clock jumps to the next timer, and a network that exists only in memory."""
 
 import asyncio
+import errno
 import functools
-import json
 import selectors
-from contextlib import aclosing
-from dataclasses import dataclass
+from contextlib import AsyncExitStack
 
-from sidecar.core.scheduler import Policy
-from sidecar.core.ticket import Priority, Report, Runner, State, Ticket
-from sidecar.protocol.peek import peek
-from sidecar.protocol.routes import MODEL_ROUTES
-from sidecar.proxy.gate import Gate, Recalled
-from sidecar.proxy.interrupts import Interrupts
-from sidecar.proxy.refusal import Refusal
-from sidecar.simulation.engine import Engine, Job, Profile
+import aiohttp
 
-EMBEDDER = "embedder"
+LONGEST_RUN = 200_000
 
 
 class _JumpingSelector(selectors.SelectSelector):
@@ -25,21 +17,34 @@ class _JumpingSelector(selectors.SelectSelector):
     def select(self, timeout=None):
         assert timeout is not None, "deadlock: everything waits, and no timer is set"
         self.now += timeout
-        assert self.now < 1e7, "livelock: months have passed"
+        assert self.now < LONGEST_RUN, "days have passed: some request never ends"
         return []
 
 
 class _VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self):
         super().__init__(_JumpingSelector())
+        self.clean_up = AsyncExitStack()
 
     def time(self):
         return self._selector.now
 
+    def run_in_executor(self, executor, function, *arguments):
+        """The clock would not wait for a thread."""
+
+        async def here():
+            return function(*arguments)
+
+        return self.create_task(here())
+
 
 def run(coroutine):
+    async def and_clean_up():
+        async with asyncio.get_running_loop().clean_up:
+            return await coroutine
+
     with asyncio.Runner(loop_factory=_VirtualLoop) as runner:
-        return runner.run(coroutine)
+        return runner.run(and_clean_up())
 
 
 def virtual(test):
@@ -56,119 +61,65 @@ def now():
     return asyncio.get_running_loop().time()
 
 
-@dataclass(eq=False)
-class Result:
-    caller: str
-    job: Job
-    arrived: float
-    ticket: Ticket | None = None
-    first_token: float | None = None
-    ended: float | None = None
-    refusal: Refusal | None = None
+class _End(asyncio.Transport):
+    """One end of a connection that takes no time and has no limit."""
 
-    @property
-    def own_seconds(self):
-        """What the simulated GPU really spent on it."""
-        return self.job.prompt_seconds + self.job.output_seconds
+    def __init__(self, protocol):
+        super().__init__({"peername": ("192.0.2.1", 1), "sockname": ("192.0.2.2", 80)})
+        self.protocol = protocol
+        self.other = None
+        self._is_closing = False
+        self._soon = asyncio.get_running_loop().call_soon
 
-    @property
-    def wait(self):
-        """Everything but its own work, wherever it was spent."""
-        return self.ended - self.arrived - self.own_seconds
+    def write(self, data):
+        self._soon(self.other.receive, bytes(data))
 
+    def receive(self, data):
+        if not self._is_closing:
+            self.protocol.data_received(data)
 
-class World:
-    """`direct=True` leaves the sidecar out, which is first come, first served: the control in every comparison.
+    def close(self):
+        if not self._is_closing:
+            self._is_closing = True
+            self._soon(self.protocol.connection_lost, None)
+            self._soon(self.other.close)
 
-    `api` is how much an answer reveals: "native" has durations, "stream" a first byte, and "blind" neither.
-    """
+    abort = close
 
-    def __init__(self, profile=None, direct=False, api="native", check=None, **policy):
-        self.engine = Engine(profile or Profile())
-        self.engine.profile.small_models = (EMBEDDER,)
-        self.gate = None if direct else Gate(Policy(**policy), clock=now)
-        self.api, self.results = api, []
-        if self.gate:
-            self.scheduler = self.gate.scheduler
-            self.scheduler.gpu.residency.installed = {"a", "b", "c", EMBEDDER}
-            self.gate.on_load = lambda: asyncio.get_running_loop().call_later(0.002, self._look)
-            if check:
-                step = self.gate.step
-                self.gate.step = lambda: (step(), check(self.scheduler))
+    def is_closing(self):
+        return self._is_closing
 
-    def _look(self):
-        self.scheduler.observe(set(self.engine.runners))
-        self.gate.step()
-        if self.scheduler.gpu.residency.loading:
-            asyncio.get_running_loop().call_later(0.2, self._look)
+    def get_write_buffer_size(self):
+        return 0
 
-    def send(self, *arguments, **options):
-        return asyncio.create_task(self.ask(*arguments, **options))
+    def pause_reading(self):
+        pass
 
-    async def ask(self, caller, tokens=35, prompt="hi", model="a", num_ctx=None, stream=True, capped=True, **ticket):
-        result = Result(caller, Job(model, prompt, tokens, num_ctx), now())
-        self.results.append(result)
-        stream = stream and self.api != "blind"
-        if not self.gate:
-            await self._generate(result, stream)
-            return result
-
-        body = {
-            "model": model,
-            "prompt": prompt,
-            "options": {"num_predict": tokens if capped else None, "num_ctx": num_ctx},
-        }
-        ask = peek(MODEL_ROUTES["/api/generate" if tokens else "/api/embeddings"], json.dumps(body).encode())
-        ticket = result.ticket = Ticket(caller, Runner(model, ask.options), ask.work, **ticket)
-        interrupts, report = Interrupts(), None
-        self.gate.submit(ticket)
-        try:
-            while not report:
-                try:
-                    with interrupts:
-                        await self.gate.turn(ticket, interrupts)
-                        report = await self._generate(result, stream)
-                except Recalled:
-                    continue
-        except Refusal as refusal:
-            result.refusal = refusal
-        finally:
-            self.gate.release(ticket, report or (Report() if ticket.state is State.RUNNING else None))
-        return result
-
-    async def _generate(self, result, stream):
-        job = result.job
-        async with aclosing(self.engine.run(job, step=64)) as tokens:
-            async for _ in tokens:
-                if stream and result.first_token is None:
-                    self._first_byte(result)
-        if result.first_token is None:
-            self._first_byte(result)
-        result.ended = now()
-        durations = (job.load_seconds, job.prompt_seconds, job.output_seconds) if self.api == "native" else ()
-        return Report(True, job.prompt_tokens, job.tokens, False, stream, *durations)
-
-    def _first_byte(self, result):
-        result.first_token = now()
-        if self.gate:
-            self.gate.answered(result.ticket)
-
-    async def agent(self, caller, turns, context_tokens=4000, gap=0.1, tokens=20, topic=None, growth=20, **options):
-        """Sends a growing conversation, each request `gap` seconds after the last one ended."""
-        prompt = f"{topic or caller:<8}" * (context_tokens // 2)
-        for turn in range(turns):
-            await self.ask(caller, tokens, prompt, **options)
-            prompt += f"turn {turn:<3}" * growth
-            await asyncio.sleep(gap)
-
-    def flood(self, caller, count, *arguments, **options):
-        return asyncio.gather(*(self.ask(caller, *arguments, **options) for _ in range(count)))
-
-    def of(self, caller):
-        return [result for result in self.results if result.caller == caller]
-
-    def gpu_seconds(self, caller, until):
-        return sum(r.own_seconds for r in self.of(caller) if r.ended is not None and r.ended <= until)
+    resume_reading = pause_reading
 
 
-BACKGROUND, INTERACTIVE = Priority.BACKGROUND, Priority.INTERACTIVE
+class Network:
+    def __init__(self):
+        self.servers = {}  # by host name: makes the protocol for a new connection
+        self.black_holes = set()  # host names to which a connection is never made, nor refused
+
+    def connector(self):
+        return _Connector(self)
+
+
+class _Connector(aiohttp.BaseConnector):
+    def __init__(self, network):
+        super().__init__(limit=0)
+        self._network = network
+
+    async def _create_connection(self, request, traces, timeout):
+        if request.host in self._network.black_holes:
+            await asyncio.sleep(timeout.sock_connect)
+            raise aiohttp.ConnectionTimeoutError
+        if request.host not in self._network.servers:
+            raise aiohttp.ClientConnectorError(request.connection_key, OSError(errno.ECONNREFUSED, "refused"))
+        client, server = _End(self._factory()), _End(self._network.servers[request.host]())
+        client.other, server.other = server, client
+        for end in (server, client):
+            end.protocol.connection_made(end)
+        return client.protocol

@@ -1,0 +1,1 @@
+"""General containers that keep the cost of a request logarithmic and memory bounded."""

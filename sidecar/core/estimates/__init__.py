@@ -1,0 +1,1 @@
+"""What a request will cost, learned from those that ran."""

@@ -1,0 +1,1 @@
+"""How long a request will wait, and in which order the queue will be served."""

@@ -1,0 +1,180 @@
+"""Takes tickets through their states. Each state has a container, and `move` keeps the two in step."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from math import inf
+
+from sidecar.containers.ranking import Ranking
+from sidecar.containers.room import Room
+from sidecar.core.deadlines import Deadlines
+from sidecar.core.dispatcher import Choice, Dispatcher
+from sidecar.core.limits.bill import Bill
+from sidecar.core.limits.debtors import Debtors
+from sidecar.core.limits.quotas import Quotas
+from sidecar.core.limits.rate_limits import RateLimits
+from sidecar.core.request import Target, TicketId
+from sidecar.core.snapshot import Denial, DenialReason, State, Wait
+from sidecar.core.ticket import WAITING, Ticket
+
+
+class Lifecycle:
+    def __init__(self, dispatcher: Dispatcher, rate_limits: RateLimits, quotas: Quotas) -> None:
+        self.tickets: OrderedDict[TicketId, Ticket] = OrderedDict()  # all that are not done, as they arrived
+        self.room: Room[Ticket] = Room()  # those that wait, for whatever reason
+        self.debtors = Debtors(rate_limits)
+        self.deadlines = Deadlines(dispatcher)
+        self.decided: list[TicketId] = []  # started, recalled or denied, and not yet told
+        self._dispatcher = dispatcher
+        self._rate_limits = rate_limits
+        self._quotas = quotas
+        self._backoffs: Ranking[Ticket] = Ranking()
+
+    def admit(self, ticket: Ticket, now: float) -> None:
+        """Take an unplaced ticket through its limits, and on to its target if they let it."""
+        self._quotas.reserve(ticket.bill)
+        if self._rate_limits.pay(ticket.bill, now):
+            self.enter(ticket, now)
+        else:
+            self.move(ticket, State.HELD, now)
+
+    def enter(self, ticket: Ticket, now: float) -> None:
+        """The ticket has paid its buckets."""
+        if ticket.target.runner:
+            self._dispatcher.join(ticket, ticket.target.runner, now)
+            self.move(ticket, State.QUEUED, now)
+        else:
+            self.move(ticket, State.RUNNING, now)
+            self.decided.append(ticket.id)
+
+    def start(self, ticket: Ticket, choice: Choice, now: float) -> None:
+        """Start it, unless the requests before it have used more than the guesses on which it was admitted."""
+        denial = self._quotas.denial(ticket.bill)
+        debt = self._rate_limits.debt(ticket.bill, now)
+        if denial:
+            self.deny(ticket, denial, now)
+        elif debt:
+            self.move(ticket, State.IN_DEBT, now)
+            self.debtors.add(ticket.bill, ticket.entry.runner.weights, debt, now)
+        else:
+            self.move(ticket, State.RUNNING, now)
+            ticket.attempt = self._dispatcher.start(ticket, choice, now)
+            self.decided.append(ticket.id)
+
+    def recall(self, ticket: Ticket, now: float) -> None:
+        assert ticket.attempt
+        if not ticket.attempt.is_spare:
+            ticket.interruptions += 1
+        ticket.was_recalled = True
+        self.take_back(ticket, State.QUEUED, now)
+        self.decided.append(ticket.id)
+
+    def back_off(self, ticket: Ticket, delay: float, now: float) -> None:
+        self.take_back(ticket, State.BACKING_OFF, now)
+        self._backoffs.put(ticket, now + delay)
+
+    def take_back(self, ticket: Ticket, state: State, now: float) -> None:
+        """Give up the ticket's attempt, if it has one. This is how a recall, a retry and a fallback all begin."""
+        self.stop_attempt(ticket, False, now)
+        if ticket.state is not state:
+            self.move(ticket, state, now)
+        if ticket.attempt:
+            self._dispatcher.refund(ticket.attempt)
+            ticket.wasted_seconds += ticket.attempt.gpu_seconds
+            ticket.attempt = None
+
+    def stop_attempt(self, ticket: Ticket, is_whole: bool, now: float) -> None:
+        attempt = ticket.attempt
+        if attempt and attempt.ended is None:
+            self._dispatcher.stop(attempt, is_whole, now)
+            ticket.evicted |= bool(attempt.load and attempt.load.evicts)
+
+    def deny(self, ticket: Ticket, denial: Denial, now: float) -> None:
+        if ticket.state in (State.HELD, State.IN_DEBT):
+            denial = denial._replace(by_own_limit=True)
+        ticket.denial = denial
+        self.take_back(ticket, State.UNPLACED, now)
+        self.decided.append(ticket.id)
+
+    def change_target(self, ticket: Ticket, target: Target, now: float) -> None:
+        """The ticket is unplaced afterwards. It keeps its id, and so its place among its caller's requests."""
+        self.take_back(ticket, State.UNPLACED, now)
+        self.leave_target(ticket, now)
+        if ticket.denial and ticket.denial.reason is DenialReason.MAX_WAIT:
+            ticket.excused_wait = ticket.wait.total  # or its fallback could not make it wait at all
+        ticket.denial = None
+        ticket.target = target
+
+    def leave_target(self, ticket: Ticket, now: float) -> None:
+        if ticket in self._dispatcher.order:
+            self._dispatcher.leave(ticket, ticket.attempt.gpu_seconds if ticket.attempt else 0.0, now)
+
+    def replace_bill(self, ticket: Ticket, bill: Bill, now: float) -> None:
+        self.settle(ticket, None, now)
+        ticket.bill = bill
+
+    def settle(self, ticket: Ticket, tokens: int | None, now: float) -> None:
+        """`tokens` is None for a request that never ran."""
+        self._quotas.settle(ticket.bill, tokens)
+        self._rate_limits.settle(ticket.bill, tokens, now)
+
+    def release_due(self, now: float) -> None:
+        """Queue those whose token has come, whose pause is over, or whose debt is paid."""
+        for id in self._rate_limits.release_due(now):
+            self.enter(self.tickets[id], now)
+        while self._backoffs and self._backoffs.first_rank() <= now:
+            self.move(self._backoffs.first(), State.QUEUED, now)
+        for id in self.debtors.release_due(now):
+            self.move(self.tickets[id], State.QUEUED, now)
+
+    def move(self, ticket: Ticket, state: State, now: float) -> None:
+        before = ticket.state
+        wait = self.wait(ticket, now)
+        ticket.move(state, now)
+        ticket.wait = wait
+
+        if before is State.QUEUED:
+            self._dispatcher.dequeue(ticket)
+        elif before is State.HELD:
+            self._rate_limits.stop_waiting(ticket.bill)
+        elif before is State.BACKING_OFF:
+            self._backoffs.discard(ticket)
+
+        if state is State.QUEUED:
+            self._dispatcher.enqueue(ticket, now)
+        else:
+            self.debtors.forget(ticket.bill, now)
+
+        if state in WAITING:
+            if before not in WAITING:
+                self.room.add(ticket, ticket.request.caller, ticket.id, ticket.request.size)
+            self.deadlines.watch(ticket)
+        elif before in WAITING:
+            self.room.discard(ticket)
+            self.deadlines.forget(ticket)
+
+    # Queries
+
+    @property
+    def next_release(self) -> float:
+        backoff = self._backoffs.first_rank() if self._backoffs else inf
+        return min(backoff, self._rate_limits.deadline, self.debtors.deadline)
+
+    def waiting(self) -> Iterator[Ticket]:
+        """As they arrived."""
+        return (ticket for ticket in self.tickets.values() if ticket.state in WAITING)
+
+    def wait(self, ticket: Ticket, now: float) -> Wait:
+        """All its time outside attempts so far."""
+        seconds = now - ticket.since
+        if not seconds:
+            return ticket.wait
+        match ticket.state:
+            case State.RUNNING if ticket.attempt:
+                return ticket.wait.plus(ticket.attempt.wait_inside(now))
+            case State.QUEUED:
+                return ticket.wait.plus(self._dispatcher.holds.wait(ticket, now))
+            case State.HELD | State.IN_DEBT:
+                return ticket.wait.plus(Wait(own_limit=seconds))
+            case State.BACKING_OFF:
+                return ticket.wait.plus(Wait(upstream=seconds))
+        return ticket.wait

@@ -1,0 +1,173 @@
+"""What the scheduler answers with. All of it is frozen, so it may be kept, and read from any thread."""
+
+from collections.abc import Mapping
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
+
+from sidecar.core.policy import Account, Quota, RateLimit
+from sidecar.core.request import Request, TicketId
+
+
+class State(Enum):
+    """Where a ticket is. ticket.py lists the moves between these."""
+
+    UNPLACED = auto()  # new, denied, or between two targets
+    HELD = auto()  # by one of its caller's own buckets
+    QUEUED = auto()  # for the GPU
+    IN_DEBT = auto()  # its caller's token budget is overdrawn
+    BACKING_OFF = auto()  # after an attempt that failed
+    RUNNING = auto()  # an attempt is under way
+    DELIVERING = auto()  # the upstream has finished, and the client is still reading
+    DONE = auto()
+
+
+class WaitReason(StrEnum):
+    OWN_LIMIT = "own limit"
+    OWN_REQUESTS = "own requests"
+    OTHER_CALLERS = "other callers"
+    ANOTHER_MODEL = "another model"
+    MODEL_LOAD = "model load"
+    WARM_TURN = "warm turn"
+    LEAK_RATE = "leak rate"
+    UPSTREAM_AWAY = "upstream away"
+    RETRY = "retry"
+
+
+class Wait(NamedTuple):
+    """The seconds that a request spent outside its attempts, by what it waited for."""
+
+    own_limit: float = 0.0
+    own_requests: float = 0.0
+    other_callers: float = 0.0
+    upstream: float = 0.0  # an outage, or the pause before a retry
+
+    @property
+    def total(self) -> float:
+        return self.own_limit + self.own_requests + self.other_callers + self.upstream
+
+    def plus(self, more: "Wait") -> "Wait":
+        return Wait(self[0] + more[0], self[1] + more[1], self[2] + more[2], self[3] + more[3])
+
+
+class DenialReason(Enum):
+    RATE = auto()
+    QUOTA = auto()
+    FULL = auto()
+    MAX_WAIT = auto()
+    OUTAGE = auto()
+    FALLBACK_DUE = auto()  # it could go on waiting, but its fallback is the better bet
+
+
+class Denial(NamedTuple):
+    """Why a ticket will not run on its target."""
+
+    reason: DenialReason
+    retry_after: float = 0.0
+    limit: RateLimit | Quota | None = None
+    outage_cause: str = ""
+    by_own_limit: bool = False  # a limit of its caller's refused it, or was holding it
+
+
+class BucketReading(NamedTuple):
+    """A bucket as one request left it."""
+
+    limit: RateLimit
+    remaining: float
+    full_at: float
+
+
+class TicketView(NamedTuple):
+    depth: int  # how many were waiting when it arrived
+    forecast: float  # the wait that it was promised then
+    wait: Wait
+    buckets: tuple[BucketReading, ...]
+    gpu_seconds: float = 0.0
+    load_seconds: float = 0.0  # spent waiting for its model to load
+    load_payer: Request | None = None  # another caller's request, which unloaded the model and pays for that load
+    wasted_seconds: float = 0.0  # GPU time of the attempts that were given up
+    interruptions: int = 0
+    evicted: bool = False  # it pushed out another model, or the same one with other options
+
+
+class Phase(StrEnum):
+    SENT_AHEAD = "sent ahead"
+    LOADING = "loading"
+    WORKING = "working"
+    ANSWERING = "answering"
+
+
+class AttemptView(NamedTuple):
+    phase: Phase
+    running_seconds: float
+    expected_seconds: float = 0.0
+
+
+class Obstacle(NamedTuple):
+    """What a ticket waits for now."""
+
+    reason: WaitReason
+    rule: str = ""  # of its own limit
+
+
+class Outage(NamedTuple):
+    """An open circuit breaker."""
+
+    weights: str | None  # of the model that fails, or None if the whole upstream is away
+    cause: str
+    is_probing: bool
+
+
+class Snapshot(NamedTuple):
+    waiting: int
+    waiting_bytes: int
+    running: int
+    oldest_wait: float
+    busy_seconds: float
+    paused_seconds: float
+    is_loading: bool
+    slots: Mapping[str, int]  # by weights
+    outages: tuple[Outage, ...]
+
+    def slots_of(self, weights: str) -> int:
+        return self.slots.get(weights, 1)
+
+    @property
+    def breaker(self) -> str:
+        if not self.outages:
+            return "closed"
+        return "half-open" if all(outage.is_probing for outage in self.outages) else "open"
+
+    @property
+    def outage_cause(self) -> str:
+        return "; ".join(outage.cause for outage in self.outages)
+
+
+class BucketView(NamedTuple):
+    account: Account
+    level: float  # below zero is a debt
+    capacity: float
+    rate: float
+    updated: float
+    held: int
+
+
+class QuotaCount(NamedTuple):
+    used: float = 0.0
+    pending: float = 0.0  # reserved by requests that have not ended
+
+
+class LimitChanges(NamedTuple):
+    """What other sidecars have yet to hear."""
+
+    spends: Mapping[Account, float]  # taken from buckets; a refund is negative
+    quotas: frozenset[Account]  # whose counts have changed
+
+
+class Step(NamedTuple):
+    """What one call of `Scheduler.step` decided."""
+
+    tickets: tuple[TicketId, ...]  # started, recalled or denied
+    deadline: float  # when to step again, if nothing happens sooner
+    outages: tuple[Outage, ...]
+    models_may_have_changed: bool  # so the upstream should be asked what it has loaded
+    has_limit_changes: bool

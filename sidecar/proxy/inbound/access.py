@@ -1,0 +1,109 @@
+"""What is refused before a request's body is read: loops, foreign hosts and origins, and missing rights."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from sidecar.containers.recent import Recent
+from sidecar.protocol import hosts
+from sidecar.protocol.routes import Kind
+from sidecar.protocol.text import printable
+from sidecar.proxy.caller import no_valid_key
+from sidecar.proxy.exchange import Exchange
+from sidecar.proxy.refusal import Outcome, Refusal
+from sidecar.proxy.upstream.client import QUERY_TIMEOUT, Upstream
+from sidecar.proxy.upstream.headers import has_passed
+
+ORIGIN_MEMORY = 60.0
+
+
+class _Verdict(NamedTuple):
+    """The upstream's on one web origin."""
+
+    status: int | None  # None if it could not be asked
+    readable_by: str | None
+    expires: float = 0.0
+
+
+class Access:
+    def __init__(self, upstream: Upstream, clock: Callable[[], float]) -> None:
+        self._upstream = upstream
+        self._clock = clock
+        self._own_name = socket.gethostname().lower()
+        self._verdicts: Recent[str, _Verdict] = Recent(256)
+
+    async def check(self, exchange: Exchange) -> None:
+        headers = exchange.http.headers
+        if has_passed(headers, self._upstream.via):
+            message = f"the sidecar is pointed at itself through {self._upstream.url}; give it Ollama's address"
+            raise Refusal(508, Outcome.LOOP, message, is_final=True)
+        origin = headers.get("Origin", "")
+        if origin and origin.partition("://")[2] != headers.get("Host"):
+            if exchange.http.method == "OPTIONS":  # Ollama answers a preflight by its origin alone
+                return
+            await self._check_origin(exchange, origin)
+        if exchange.settings.auth.keys:
+            _check_key(exchange)
+        else:
+            self._check_host(exchange)  # with keys there is no need: a page that rebinds a name has none
+
+    def _check_host(self, exchange: Exchange) -> None:
+        host = exchange.http.headers.get("Host", "")
+        if hosts.is_allowed(host, (self._own_name, *exchange.settings.server.allowed_hosts)):
+            return
+        name = hosts.host_name(host)
+        own_address = exchange.http.get_extra_info("sockname")
+        if not own_address or name != own_address[0].removeprefix("::ffff:"):
+            message = f"the host name {printable(name)} is not allowed; add it to server.allowedHosts"
+            raise Refusal(403, Outcome.FORBIDDEN, message)
+
+    async def _check_origin(self, exchange: Exchange, origin: str) -> None:
+        verdict = await self._verdict(origin)
+        if verdict.status == 403:
+            message = f"the origin {printable(origin)} is not allowed; add it to Ollama's OLLAMA_ORIGINS"
+            raise Refusal(403, Outcome.FORBIDDEN, message)
+        # A service that trusts any origin with a key, or a fallback, would let any page spend the sidecar's key.
+        if not exchange.settings.auth.keys and not _is_local(origin):
+            if self._upstream.has_our_key:
+                message = f"a page on {printable(origin)} needs a key; list one in auth.keys"
+                raise Refusal(403, Outcome.FORBIDDEN, message)
+            if verdict.status is None:
+                message = f"the upstream cannot be asked whether it allows {printable(origin)}; try again later"
+                raise Refusal(503, Outcome.UPSTREAM_AWAY, message, 5.0)
+        exchange.readable_by = verdict.readable_by
+
+    async def _verdict(self, origin: str) -> _Verdict:
+        """Ollama alone knows which origins it allows, so it is asked, as a browser would ask."""
+        known = self._verdicts.get(origin)
+        if known and self._clock() < known.expires:
+            return known
+        with suppress(Refusal, TimeoutError):
+            async with asyncio.timeout(QUERY_TIMEOUT):
+                preflight = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+                response, _ = await self._upstream.fetch("OPTIONS", "/api/chat", None, **preflight)
+            readable_by = response.headers.get("Access-Control-Allow-Origin")
+            known = self._verdicts.remember(
+                origin, _Verdict(response.status, readable_by, self._clock() + ORIGIN_MEMORY)
+            )
+        return known or _Verdict(None, origin if _is_local(origin) else None)
+
+
+def _check_key(exchange: Exchange) -> None:
+    key = exchange.caller.key
+    kind = exchange.route.kind
+    if not key and kind is not Kind.OPEN:
+        raise no_valid_key(exchange.http.headers, exchange.path_key)
+    if key and kind is Kind.MANAGES and not key.manage_models:
+        message = f"the key {key.name} may not change the server or use this path; that takes manageModels: true"
+        raise Refusal(403, Outcome.FORBIDDEN, message)
+
+
+def _is_local(origin: str) -> bool:
+    """Ollama always allows these."""
+    try:
+        return origin.isascii() and urlsplit(origin).hostname in ("localhost", "127.0.0.1")
+    except ValueError:
+        return False

@@ -1,0 +1,110 @@
+"""Finds out who is calling, and which of the things that they say about themselves are believed."""
+
+import base64
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import NamedTuple
+from urllib.parse import unquote
+from weakref import WeakKeyDictionary
+
+from aiohttp import web
+
+from sidecar.config.settings import Auth, Key, Server, Settings
+from sidecar.protocol import clients
+from sidecar.protocol.text import digest, printable
+from sidecar.proxy.caller import Caller, sent_keys
+from sidecar.proxy.inbound.unix_peer import UserNames, peer_uid
+
+
+class _Peer(NamedTuple):
+    address: str
+    place: str  # the same for people, with the Unix user where that is known
+
+
+class _User(NamedTuple):
+    id: str
+    name: str
+
+
+class Identifier:
+    def __init__(self) -> None:
+        self._peers: WeakKeyDictionary[object, _Peer] = WeakKeyDictionary()  # one for each connection
+        self._user_names = UserNames()
+
+    async def identify(self, http: web.Request, path_key: str | None, settings: Settings) -> Caller:
+        headers = http.headers
+        peer = self._peers.get(http.task) or await self._look_up(http)
+        is_proxied = bool(settings.server.trusted_proxies) and _is_trusted(peer.address, settings.server)
+        if is_proxied:
+            peer = _forwarded_peer(http, settings.server) or peer
+        source = f"{peer.place}/{clients.program(headers.get('User-Agent', ''))}"
+
+        key = _key(headers, path_key, settings.auth) if settings.auth.keys else None
+        is_believed = not settings.auth.keys or (key and key.forwards_users)
+        believed = headers if is_believed else {}
+        id = name = key.name if key else source
+        user = _user(believed)
+        if user:
+            id = f"{id}/{user.id}"
+            name = f"{key.name}/{user.name}" if key else user.name
+        return Caller(id, name, source, peer.address, key, user.id if user else None, believed, is_proxied)
+
+    async def _look_up(self, http: web.Request) -> _Peer:
+        theirs = http.get_extra_info("peername")
+        ours = http.get_extra_info("sockname")
+        address = place = (http.remote or "unknown").removeprefix("::ffff:")
+        if theirs and ours and (address.startswith("127.") or address == "::1"):
+            place = "localhost" if address in ("127.0.0.1", "::1") else address
+            uid = peer_uid(theirs[:2], ours[:2])
+            if uid is not None:
+                place = f"{printable(await self._user_names.of(uid))}@{place}"
+        self._peers[http.task] = _Peer(address, place)
+        return self._peers[http.task]
+
+
+def _key(headers: Mapping[str, str], path_key: str | None, auth: Auth) -> Key | None:
+    for sent in sent_keys(headers, path_key):
+        key = auth.by_digest.get(digest(sent))
+        if key:
+            return key
+    return None
+
+
+def _user(headers: Mapping[str, str]) -> _User | None:
+    id = headers.get("X-User-ID")
+    if id:
+        shown = printable(id)
+        return _User(shown, shown)
+    id = headers.get("X-OpenWebUI-User-Id")
+    name = headers.get("X-OpenWebUI-User-Name")
+    token = headers.get("X-OpenWebUI-User-Jwt")
+    if token:
+        # Unverified, and so believed exactly as far as the plain headers that it replaces.
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+            id = str(claims["sub"])
+            name = str(claims.get("name") or "")
+    if not id:
+        return None
+    return _User(printable(id), printable(f"{unquote(name)}#{id[:6]}" if name else id))
+
+
+def _is_trusted(address: str, server: Server) -> bool:
+    try:
+        parsed = ip_address(address)
+    except ValueError:
+        return False
+    return any(parsed in network for network in server.trusted_proxies)
+
+
+def _forwarded_peer(http: web.Request, server: Server) -> _Peer | None:
+    """The last address that no trusted proxy has: anything before it is the client's own claim."""
+    hops = [hop.strip() for header in http.headers.getall("X-Forwarded-For", ()) for hop in header.split(",")]
+    client = next((hop for hop in reversed(hops) if not _is_trusted(hop, server)), hops[0] if hops else "")
+    try:
+        address = printable(str(ip_address(client)).removeprefix("::ffff:"))
+    except ValueError:
+        return None
+    return _Peer(address, address)

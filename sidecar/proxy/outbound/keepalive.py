@@ -1,0 +1,63 @@
+"""Keeps a client from giving up while its request waits, its model loads and its prompt is read."""
+
+import asyncio
+from contextlib import suppress
+
+from aiohttp import HttpVersion11
+
+from sidecar.protocol import clients
+from sidecar.protocol.apis import CODEX_FILLER, OPENAI_RESPONSES
+from sidecar.proxy.exchange import Exchange, Queued
+from sidecar.proxy.outbound.replies import Replies
+from sidecar.proxy.upstream.catalog import Catalog
+
+LONGEST_SILENCE = 15.0
+
+
+class KeepAlive:
+    """Active until `stop`, which is due before the upstream's first byte is passed on."""
+
+    __slots__ = ("_catalog", "_exchange", "_queued", "_replies", "_running")
+
+    def __init__(self, exchange: Exchange, queued: Queued, replies: Replies, catalog: Catalog) -> None:
+        self._exchange = exchange
+        self._queued = queued
+        self._replies = replies
+        self._catalog = catalog
+        self._running: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        after = exchange.settings.queue.keep_alive_after
+        if after and (self._takes_filler() or self._takes_interim()):
+            self._running = asyncio.get_running_loop().call_later(after, self._start, min(after, LONGEST_SILENCE))
+
+    def stop(self) -> None:
+        if self._running:
+            self._running.cancel()
+            self._running = None
+
+    def _start(self, interval: float) -> None:
+        self._running = asyncio.create_task(self._fill(interval))
+
+    def _takes_filler(self) -> bool:
+        """Ollama answers a request that only loads a model with one JSON object, and callers parse it as one."""
+        return self._exchange.info.streams and not self._exchange.info.only_loads
+
+    def _takes_interim(self) -> bool:
+        http = self._exchange.http
+        is_direct = http.version == HttpVersion11 and not self._exchange.caller.is_proxied
+        return is_direct and clients.is_direct_node(http.headers)
+
+    async def _fill(self, interval: float) -> None:
+        exchange = self._exchange
+        api = exchange.route.api
+        model = exchange.info.model
+        is_for_codex = api is OPENAI_RESPONSES and clients.is_codex(exchange.http.headers)
+        with suppress(ConnectionError):
+            while True:
+                # A 200 cannot be taken back, so it waits until a 404 is ruled out.
+                if not exchange.reply.response and self._takes_filler() and self._catalog.exists(model):
+                    await self._replies.begin_early(exchange, self._queued)
+                if exchange.reply.response:
+                    await exchange.reply.response.write(CODEX_FILLER if is_for_codex else api.filler(model))
+                elif self._takes_interim():
+                    exchange.send_interim(b"102 Processing")
+                await asyncio.sleep(interval)

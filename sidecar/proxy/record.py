@@ -1,0 +1,87 @@
+"""The one record that each request leaves. The log, the metrics, the usage store and the advice are made from it."""
+
+from typing import NamedTuple
+
+from sidecar.core.policy import REQUESTS
+from sidecar.core.request import Usage
+from sidecar.core.snapshot import BucketReading, TicketView
+from sidecar.proxy.exchange import Exchange
+from sidecar.proxy.refusal import Outcome
+
+UNKNOWN_MODEL = "(unknown)"
+
+
+class QueueRecord(NamedTuple):
+    """The part that only a request that was queued has."""
+
+    model: str  # the one that ran
+    model_exists: bool  # so it is safe as a label
+    ticket: TicketView
+    usage: Usage | None  # None if it never ran
+    priority: str = "normal"
+    options: tuple[tuple[str, float], ...] = ()
+    fallback_from: str | None = None
+    retries: int = 0
+
+    @property
+    def runner(self) -> str:
+        """The model with the options that it was loaded for."""
+        return " ".join((self.model, *(f"{name}={value}" for name, value in self.options)))
+
+    @property
+    def request_bucket(self) -> BucketReading | None:
+        return next((bucket for bucket in self.ticket.buckets if bucket.limit.unit == REQUESTS), None)
+
+    @property
+    def load_payer(self) -> str | None:
+        """Another caller, who unloaded the model and is charged for loading it again."""
+        return self.ticket.load_payer.caller_name if self.ticket.load_payer and self.ticket.load_seconds else None
+
+
+class Record(NamedTuple):
+    id: str
+    caller: str
+    source: str
+    method: str
+    route: str
+    status: int
+    outcome: Outcome
+    detail: str | None
+    seconds: float
+    names_user: bool = False
+    is_configured: bool = False  # the caller is a key's own name, of which there are only so many
+    queue: QueueRecord | None = None
+
+
+def record_of(exchange: Exchange, model_exists: bool, now: float) -> Record:
+    caller = exchange.caller
+    status, outcome, detail = exchange.reply.ending
+    queued = exchange.queued
+    queue = None
+    if queued and queued.receipt:
+        plan = queued.plan
+        detail = detail or plan.note
+        queue = QueueRecord(
+            model=plan.model or UNKNOWN_MODEL,
+            model_exists=model_exists,
+            ticket=queued.receipt.ticket,
+            usage=queued.receipt.usage,
+            priority=queued.request.priority.name.lower(),
+            options=exchange.info.options,
+            fallback_from=plan.asked_model if plan.fallback else None,
+            retries=plan.retries,
+        )
+    return Record(
+        id=exchange.id,
+        caller=caller.name,
+        source=caller.source,
+        method=exchange.http.method,
+        route=exchange.route.name,
+        status=status,
+        outcome=outcome,
+        detail=detail,
+        seconds=now - exchange.began,
+        names_user=bool(caller.user),
+        is_configured=bool(caller.key) and not caller.user,
+        queue=queue,
+    )

@@ -1,0 +1,92 @@
+"""Sends an attempt, up to its answer's first byte, and tells the scheduler whose fault a failure was."""
+
+import aiohttp
+
+from sidecar.proxy.exchange import Awaiting, Exchange, Queued
+from sidecar.proxy.inbound.body import Bodies, upload
+from sidecar.proxy.scheduler_driver import SchedulerDriver
+from sidecar.proxy.tickets import Tickets
+from sidecar.proxy.upstream.client import Dropped, KeyRefused, OutgoingBody, Unreachable, Upstream
+from sidecar.proxy.upstream.headers import Headers, as_fallback, for_stranger, for_upstream
+from sidecar.proxy.upstream.health import Health
+
+
+class Sender:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        upstream: Upstream,
+        health: Health,
+        driver: SchedulerDriver,
+        tickets: Tickets,
+        bodies: Bodies,
+    ) -> None:
+        self._session = session
+        self._upstream = upstream
+        self._health = health
+        self._views = driver.views
+        self._tickets = tickets
+        self._bodies = bodies
+
+    async def send(self, exchange: Exchange, queued: Queued) -> None:
+        """Gives the exchange's attempt its answer, or raises a Refusal."""
+        attempt = exchange.attempt
+        fallback = queued.plan.fallback
+        attempt.body = OutgoingBody(await self._bodies.for_model(exchange, fallback.to) if fallback else exchange.body)
+        exchange.expect(Awaiting.UPSTREAM)
+        try:
+            if fallback and fallback.url:
+                await self._send_elsewhere(exchange, fallback.url, fallback.api_key_env)
+            else:
+                await self._send_here(exchange, queued)
+        except KeyRefused:
+            attempt.was_turned_back = True
+            raise
+
+    async def pass_on(self, exchange: Exchange) -> None:
+        """For a request that needs no ticket. It has one attempt, and a body that was not read goes as it comes."""
+        http = exchange.http
+        exchange.expect(Awaiting.UPSTREAM)
+        unread = upload(exchange) if http.body_exists else None
+        body = OutgoingBody(exchange.body) if exchange.route.runs_model else unread
+        with self._bodies.without_slot(exchange):
+            exchange.attempt.answer = await self._upstream.send(http.method, exchange.path, _headers(exchange), body)
+        exchange.body = b""
+
+    async def _send_here(self, exchange: Exchange, queued: Queued) -> None:
+        attempt = exchange.attempt
+        attempt.began_in_outage = self._views.is_upstream_away()
+        try:
+            attempt.answer = await self._upstream.send("POST", exchange.path, _headers(exchange), attempt.body)
+        except Unreachable as error:
+            self._tickets.failed(queued, error.message, is_away=True)
+            raise
+        except Dropped as error:
+            await self._diagnose(exchange, queued, error.message)
+            attempt.was_turned_back = attempt.began_in_outage and attempt.found_outage
+            raise
+        status = attempt.answer.response.status
+        if status in exchange.settings.upstream.retry_on:
+            await self._diagnose(exchange, queued, f"the upstream at {self._upstream.url} answers {status}")
+
+    async def _send_elsewhere(self, exchange: Exchange, url: str, key_variable: str | None) -> None:
+        attempt = exchange.attempt
+        stranger = Upstream(self._session, url, key_variable, as_fallback(self._upstream.via), is_stranger=True)
+        with self._bodies.without_slot(exchange):
+            attempt.answer = await stranger.send(
+                "POST", exchange.path, for_stranger(exchange.http.headers), attempt.body
+            )
+
+    async def _diagnose(self, exchange: Exchange, queued: Queued, cause: str) -> None:
+        """Behind a tunnel or a container's port, an upstream that is away still accepts connections.
+
+        If it cannot list its models either, the failure is neither this request's nor its model's.
+        """
+        await self._health.poll()
+        is_away = not self._health.answers
+        exchange.attempt.found_outage = is_away
+        self._tickets.failed(queued, cause if is_away else f"for {queued.plan.model}, {cause}", is_away)
+
+
+def _headers(exchange: Exchange) -> Headers:
+    return for_upstream(exchange.http.headers, keys_are_ours=bool(exchange.settings.auth.keys))

@@ -1,0 +1,176 @@
+"""An exchange's dealings with the scheduler: its ticket, from being submitted to being settled."""
+
+from collections.abc import Awaitable, Callable, Mapping
+
+from sidecar.config.rules import Rulebook, policy_for
+from sidecar.config.settings import Settings
+from sidecar.core.policy import Account, Quota
+from sidecar.core.request import FallbackOffer, Request, Target, Usage
+from sidecar.core.snapshot import State, TicketView
+from sidecar.protocol.routes import Kind
+from sidecar.proxy.caller import revoked_key
+from sidecar.proxy.exchange import Exchange, Queued, Receipt
+from sidecar.proxy.plan import Plan, Retry, fallback_for
+from sidecar.proxy.scheduler_driver import SchedulerDriver
+from sidecar.proxy.upstream.catalog import Catalog
+from sidecar.proxy.upstream.headers import has_fallen_back
+
+# In a cluster: claims a request's share of its quotas, and learns of the claims that other sidecars have made.
+ClaimQuotas = Callable[[Mapping[Account, int]], Awaitable[None]]
+
+
+class Tickets:
+    def __init__(
+        self, settings: Settings, driver: SchedulerDriver, catalog: Catalog, claim: ClaimQuotas | None
+    ) -> None:
+        self.rules = Rulebook(settings.rate_limiting)
+        self._driver = driver
+        self._views = driver.views
+        self._catalog = catalog
+        self._claim = claim
+
+    def configure(self, settings: Settings) -> None:
+        self.rules = Rulebook(settings.rate_limiting)
+        with self._driver.tell() as (scheduler, now):
+            scheduler.configure(policy_for(settings), now)
+
+    async def submit(self, exchange: Exchange) -> Queued:
+        fallback = fallback_for(exchange.route, exchange.info, exchange.settings)
+        if fallback and has_fallen_back(exchange.http.headers):  # at another sidecar
+            fallback = None
+        plan = Plan(exchange.info.model, fallback)
+        request = _request(exchange)
+        target = self._target(exchange, plan.model, offer=plan.offer)
+        if self._claim and target.quotas:
+            await self._claim(self._views.reservations(request, target))
+        with self._driver.tell() as (scheduler, now):
+            exchange.queued = Queued(scheduler.submit(request, target, now), request, plan)
+        return exchange.queued
+
+    async def wait_for_start(self, exchange: Exchange, queued: Queued) -> None:
+        """Raises Denied if the ticket will not run. Until `end_attempt`, Recalled may be thrown into the exchange."""
+        exchange.expect(None)
+        if exchange.caller.is_revoked(exchange.settings.auth):
+            raise revoked_key(exchange.http.headers)
+        while True:
+            await self._driver.wait_for_start(queued.ticket, exchange.abort)
+            target = self._views.target(queued.ticket)
+            if not target.runner:
+                return
+            await self._catalog.resolve(queued.plan.model)
+            runner = self._catalog.runner(queued.plan.model, exchange.info.options)
+            if runner == target.runner:
+                return
+            # The name has turned out to stand for other weights than it was queued for.
+            self.end_attempt(queued)
+            with self._driver.tell() as (scheduler, now):
+                scheduler.retry(queued.ticket, target._replace(runner=runner), 0.0, now)
+
+    def end_attempt(self, queued: Queued) -> None:
+        self._driver.end_attempt(queued.ticket)
+
+    def failed(self, queued: Queued, cause: str, is_away: bool) -> None:
+        with self._driver.tell() as (scheduler, now):
+            scheduler.failed(queued.ticket, cause, is_away, now)
+
+    async def retry(self, exchange: Exchange, queued: Queued, retry: Retry) -> None:
+        plan = queued.plan
+        target = self._target(exchange, plan.model, plan.is_elsewhere, plan.offer)
+        if self._claim and target.quotas and target.quotas != self._views.target(queued.ticket).quotas:
+            await self._claim(self._views.reservations(queued.request, target))
+        with self._driver.tell() as (scheduler, now):
+            scheduler.retry(queued.ticket, target, retry.delay, now)
+
+    def answered(self, queued: Queued) -> None:
+        with self._driver.tell() as (scheduler, now):
+            scheduler.answered(queued.ticket, now)
+
+    def free_slot(self, exchange: Exchange, queued: Queued) -> None:
+        """The upstream has finished, though its answer's counts are still to come. Harmless when repeated."""
+        exchange.body = b""
+        if self._views.state(queued.ticket) is State.RUNNING:
+            with self._driver.tell() as (scheduler, now):
+                scheduler.upstream_finished(queued.ticket, now)
+
+    def settle(self, exchange: Exchange, queued: Queued) -> None:
+        """Free the request's place or slot, and charge what it used. Harmless when repeated."""
+        exchange.body = b""
+        if queued.receipt:
+            return
+        usage = self._usage(exchange, queued)
+        if exchange.attempt.meter:
+            self._catalog.prove(queued.plan.model)
+        with self._driver.tell() as (scheduler, now):
+            queued.receipt = Receipt(scheduler.release(queued.ticket, usage, now), usage)
+
+    def apply_new_limits(self, exchange: Exchange, queued: Queued) -> None:
+        if self._views.state(queued.ticket) is State.HELD:
+            plan = queued.plan
+            target = self._target(exchange, plan.model, plan.is_elsewhere, plan.offer)
+            with self._driver.tell() as (scheduler, now):
+                scheduler.change_limits(queued.ticket, target, now)
+
+    def model_unloaded(self, exchange: Exchange) -> None:
+        """By a request that did nothing else, and so had no ticket."""
+        with self._driver.tell() as (scheduler, now):
+            scheduler.model_unloaded(self._catalog.runner(exchange.info.model).weights, _request(exchange), now)
+        self._driver.wants_poll.set()
+
+    # Queries
+
+    def is_needed(self, exchange: Exchange) -> bool:
+        """Whether the request will use this GPU."""
+        info = exchange.info
+        if not exchange.route.runs_model:
+            return False
+        if info.only_loads:
+            return not info.unloads and not self._views.is_loaded(self._catalog.runner(info.model, info.options))
+        return not info.is_cloud and not (info.is_plain and self._catalog.is_remote(info.model))
+
+    def view(self, queued: Queued) -> TicketView:
+        return queued.receipt.ticket if queued.receipt else self._views.ticket(queued.ticket, self._driver.clock())
+
+    def forecast(self, queued: Queued) -> float:
+        return self._views.forecast(queued.ticket, self._driver.clock())
+
+    def forecast_for(self, exchange: Exchange, model: str) -> float:
+        """The wait that the exchange's caller would have, if it asked the model now."""
+        return self._views.forecast_for(_request(exchange), self._target(exchange, model), self._driver.clock())
+
+    def _target(
+        self, exchange: Exchange, model: str, is_elsewhere: bool = False, offer: FallbackOffer | None = None
+    ) -> Target:
+        caller = exchange.caller
+        buckets: list[Account] = []
+        quotas: list[Account] = []
+        for limit, key in self.rules.limits_for(caller.key.group if caller.key else None, model, exchange.route.name):
+            accounts = quotas if isinstance(limit, Quota) else buckets
+            accounts.append(Account(limit.rule, limit.unit, caller.counted_by(key)))
+        runner = None if is_elsewhere else self._catalog.runner(model, exchange.info.options)
+        return Target(runner, tuple(buckets), tuple(quotas), offer)
+
+    def _usage(self, exchange: Exchange, queued: Queued) -> Usage | None:
+        """None for a request that never ran, which is charged nothing."""
+        attempt = exchange.attempt
+        prompt_guess = 0 if exchange.info.only_loads else self._views.prompt_tokens(queued.ticket)
+        if attempt.meter:
+            generates = exchange.route.kind is Kind.GENERATES and not exchange.info.only_loads
+            return attempt.meter.usage(attempt.is_whole, prompt_guess, generates)
+        if attempt.answer:  # with an error: a request, but no tokens
+            return Usage()
+        has_slot = self._views.state(queued.ticket) is State.RUNNING and not self._views.is_waiting(queued.ticket)
+        return Usage(prompt_tokens=prompt_guess, estimated=True) if has_slot and attempt.may_have_run else None
+
+
+def _request(exchange: Exchange) -> Request:
+    caller = exchange.caller
+    return Request(
+        caller=caller.id,
+        work=exchange.info.work,
+        size=len(exchange.body),
+        priority=caller.priority(exchange.http.headers.get("X-Priority", "")),
+        weight=caller.weight,
+        streams=exchange.info.streams,
+        unloads=exchange.info.unloads,
+        caller_name=caller.name,
+    )

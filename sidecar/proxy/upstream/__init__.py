@@ -1,0 +1,1 @@
+"""The server that runs the models: talking to it, what it has installed, and whether it is there."""

@@ -1,0 +1,158 @@
+"""The models that the upstream has installed, and the weights behind each name."""
+
+import asyncio
+import re
+from contextlib import suppress
+from datetime import datetime
+from math import inf
+from typing import NamedTuple
+
+import msgspec
+
+from sidecar.containers.recent import Recent
+from sidecar.core.request import Runner
+from sidecar.protocol.models import parse_model
+from sidecar.protocol.peek import RUNNER_OPTIONS
+from sidecar.proxy.chores import event_or_timeout
+from sidecar.proxy.refusal import Refusal
+from sidecar.proxy.scheduler_driver import SchedulerDriver
+from sidecar.proxy.upstream.client import Upstream
+
+LISTING_SECONDS = 60.0
+# A name that is not in a listing this young does not exist, so a flood of such names is no flood of listings.
+FRESH_SECONDS = 0.5
+_WEIGHTS = re.compile(r"^(?:FROM|ADAPTER) .*(sha256[-:][0-9a-f]+)", re.MULTILINE)
+_OPTION = re.compile(rf"^({'|'.join(RUNNER_OPTIONS)})\s+(\d+)\s*$", re.MULTILINE)
+
+
+class Model(msgspec.Struct, frozen=True):
+    name: str
+    digest: str = ""
+    remote_host: str = ""
+    size: int = 0
+    size_vram: int = 0
+    context_length: int = 0
+    expires_at: datetime | None = None
+
+
+class Listing(msgspec.Struct):
+    models: list[Model] | None = None
+
+
+class _Shown(msgspec.Struct):
+    modelfile: str = ""
+    parameters: str = ""
+
+
+class _Variant(NamedTuple):
+    """What a Modelfile makes of some weights."""
+
+    weights: str
+    options: dict[str, float]
+    is_guess: bool = False  # the upstream did not answer
+
+
+class Catalog:
+    def __init__(self, upstream: Upstream, driver: SchedulerDriver) -> None:
+        self.offered: set[str] = set()  # by an upstream that is not Ollama
+        self._upstream = upstream
+        self._driver = driver
+        self._installed: dict[str, Model] = {}
+        self._variants: dict[str, _Variant] = {}  # by the model's digest
+        self._proven: Recent[str, None] = Recent(256)
+        self._listed_at = -inf
+        self._changes = 1  # that the upstream is known to have had
+        self._listed_changes = 0
+        self._has_changed = asyncio.Event()
+        self._asking = asyncio.Lock()
+
+    def exists(self, model: str) -> bool:
+        return model in self._installed or model in self.offered or model in self._proven
+
+    def is_remote(self, model: str) -> bool:
+        return model in self._installed and bool(self._installed[model].remote_host)
+
+    def runner(self, model: str, options: tuple[tuple[str, float], ...] = ()) -> Runner:
+        """Copies and Modelfile variants share one runner, as long as their options agree."""
+        listed = self._installed.get(model)
+        variant = self._variants.get(listed.digest) if listed else None
+        if not variant:
+            return Runner(model, options)
+        if variant.options:
+            options = tuple(sorted((variant.options | dict(options)).items()))
+        return Runner(variant.weights, options)
+
+    def prove(self, model: str) -> None:
+        """It gave an answer. For an upstream with no list of models, that is the only way to know that it exists."""
+        if model and not self.exists(model):
+            self._proven.remember(model, None)
+
+    def note_change(self) -> None:
+        """Models may have come or gone."""
+        self._changes += 1
+        self._has_changed.set()
+
+    async def resolve(self, model: str = "") -> None:
+        """Make sure that `runner` is right for the model. It asks the upstream only if there is a doubt."""
+        if not self._needs_listing(model) and not self._needs_showing(model):
+            return
+        async with self._asking:
+            if self._needs_listing(model):
+                await self._list()
+            if self._needs_showing(model):
+                await self._show(self._installed[model])
+
+    async def watch(self) -> None:
+        """Resolves every model ahead of its first request."""
+        while True:
+            self._has_changed.clear()
+            await self.resolve()
+            for model in list(self._installed):
+                await self.resolve(model)
+            if not await event_or_timeout(self._has_changed, LISTING_SECONDS):
+                async with self._asking:
+                    await self._list()
+
+    def _needs_listing(self, model: str) -> bool:
+        if self._upstream.speaks_only_openai:
+            return False
+        if self._listed_changes != self._changes:
+            return True
+        return bool(model) and not self.exists(model) and self._driver.clock() - self._listed_at > FRESH_SECONDS
+
+    def _needs_showing(self, model: str) -> bool:
+        listed = self._installed.get(model)
+        return bool(listed and listed.digest and not listed.remote_host and listed.digest not in self._variants)
+
+    async def _list(self) -> None:
+        changes = self._changes
+        with suppress(Refusal, TimeoutError):
+            listing = await self._upstream.query("/api/tags", Listing)
+            if listing:
+                self._take_in(listing.models or [])
+        self._listed_changes = changes
+        self._listed_at = self._driver.clock()
+
+    def _take_in(self, models: list[Model]) -> None:
+        self._installed = {parse_model(model.name).name: model for model in models}
+        digests = {model.digest for model in models}
+        self._variants = {
+            digest: variant for digest, variant in self._variants.items() if digest in digests and not variant.is_guess
+        }
+        if models:
+            self._proven.clear()
+        self._tell_scheduler()
+
+    async def _show(self, model: Model) -> None:
+        try:
+            shown = await self._upstream.query("/api/show", _Shown, {"model": model.name}) or _Shown()
+            weights = "+".join(_WEIGHTS.findall(shown.modelfile)) or model.digest
+            options: dict[str, float] = {name: int(value) for name, value in _OPTION.findall(shown.parameters)}
+            self._variants[model.digest] = _Variant(weights, options)
+        except (Refusal, TimeoutError):
+            self._variants[model.digest] = _Variant(model.digest, {}, is_guess=True)
+        self._tell_scheduler()
+
+    def _tell_scheduler(self) -> None:
+        with self._driver.tell() as (scheduler, _):
+            scheduler.models_installed({self.runner(name).weights for name in self._installed})

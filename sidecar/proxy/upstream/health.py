@@ -1,0 +1,96 @@
+"""Asks the upstream what it has loaded, which also shows whether it is there."""
+
+import asyncio
+import time
+
+import msgspec
+
+from sidecar.protocol.models import parse_model
+from sidecar.proxy.chores import event_or_timeout
+from sidecar.proxy.refusal import Refusal
+from sidecar.proxy.scheduler_driver import SchedulerDriver
+from sidecar.proxy.upstream.catalog import Catalog, Listing, Model
+from sidecar.proxy.upstream.client import Unreachable, Upstream
+
+# Each poll leaves a line in Ollama's own log, so they are frequent only while something is changing.
+WHILE_LOADING = 0.2
+WHILE_AWAY = 0.5
+AT_REST = 10.0
+
+
+class _Offer(msgspec.Struct):
+    id: str
+
+
+class _Offers(msgspec.Struct):
+    """OpenAI's list of models."""
+
+    data: list[_Offer] = []
+
+
+class Health:
+    def __init__(self, upstream: Upstream, catalog: Catalog, driver: SchedulerDriver) -> None:
+        self.url = upstream.url
+        self.answers = False  # at the last poll
+        self.loaded: dict[Model, str] = {}  # each with its weights
+        self._upstream = upstream
+        self._catalog = catalog
+        self._driver = driver
+        self._polling: asyncio.Task[None] | None = None
+
+    async def poll(self) -> None:
+        """Those who call at the same time share one."""
+        if not self._polling or self._polling.done():
+            self._polling = asyncio.create_task(self._poll())
+        await asyncio.shield(self._polling)
+
+    async def watch(self) -> None:
+        while True:
+            self._driver.wants_poll.clear()
+            await self.poll()
+            await event_or_timeout(self._driver.wants_poll, self._seconds_to_next_poll())
+
+    def _seconds_to_next_poll(self) -> float:
+        if not self.answers:
+            return WHILE_AWAY
+        if self._driver.views.snapshot(self._driver.clock()).is_loading:
+            return WHILE_LOADING
+        # A model that expired unseen would seem to have been pushed out by the next one that loads.
+        expiries = (model.expires_at.timestamp() - time.time() for model in self.loaded if model.expires_at)
+        return min([AT_REST, *(left + WHILE_LOADING for left in expiries if left > 0)])
+
+    async def _poll(self) -> None:
+        try:
+            models = await self._ask()
+        except (Refusal, TimeoutError) as error:
+            self.answers = False
+            self.loaded = {}
+            with self._driver.tell() as (scheduler, now):
+                scheduler.models_loaded(None, now)
+                if isinstance(error, Unreachable):
+                    scheduler.upstream_is_away(error.message, now)
+            return
+
+        if not self.answers:
+            self._catalog.note_change()
+            await self._catalog.resolve()
+        self.loaded = {model: await self._weights_of(model) for model in models or ()}
+        self.answers = True
+        with self._driver.tell() as (scheduler, now):
+            scheduler.upstream_is_back()
+            scheduler.models_loaded(None if models is None else set(self.loaded.values()), now)
+
+    async def _ask(self) -> list[Model] | None:
+        """None if the upstream is there, but does not say what it has loaded."""
+        if self._upstream.speaks_only_openai:
+            offers = await self._upstream.query("/v1/models", _Offers)
+            if offers:
+                self._catalog.offered = {parse_model(offer.id).name for offer in offers.data}
+            return None
+        listing = await self._upstream.query("/api/ps", Listing)
+        return (listing.models or []) if listing else None
+
+    async def _weights_of(self, model: Model) -> str:
+        name = parse_model(model.name).name
+        await self._catalog.resolve(name)
+        return self._catalog.runner(name).weights

@@ -1,0 +1,1 @@
+"""The paths that the sidecar answers itself: status, advice, metrics, cancel and reload."""

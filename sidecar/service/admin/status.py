@@ -1,0 +1,178 @@
+"""Who has the GPU, who waits and why, as JSON."""
+
+import time
+from collections import Counter, defaultdict, deque
+from itertools import islice
+from typing import NamedTuple
+
+from sidecar import __version__
+from sidecar.core.request import TicketId
+from sidecar.protocol.models import parse_model
+from sidecar.protocol.text import Json
+from sidecar.proxy.chores import in_slices
+from sidecar.proxy.exchange import Exchange, Queued
+from sidecar.proxy.open_exchanges import OpenExchanges
+from sidecar.proxy.record import UNKNOWN_MODEL
+from sidecar.proxy.scheduler_driver import SchedulerDriver
+from sidecar.proxy.tickets import Tickets
+from sidecar.proxy.upstream.health import Health
+from sidecar.service.admin.advice import advise
+from sidecar.service.admin.queue_view import QueueView
+from sidecar.service.admin.recent_records import RecentRecords
+
+SHARE_SECONDS = 300
+ADVICE_SECONDS = 3600
+HISTORY_SECONDS = 120
+
+
+class _Open(NamedTuple):
+    """A request that has a ticket."""
+
+    unique_id: str
+    exchange: Exchange
+    queued: Queued
+
+
+class Status:
+    def __init__(
+        self, driver: SchedulerDriver, exchanges: OpenExchanges, tickets: Tickets, health: Health, recent: RecentRecords
+    ) -> None:
+        self._clock = driver.clock
+        self._views = driver.views
+        self._exchanges = exchanges
+        self._tickets = tickets
+        self._health = health
+        self._recent = recent
+        self._queue_view = QueueView(driver)
+        self._began = driver.clock()
+        self._depths: deque[int] = deque(maxlen=HISTORY_SECONDS)
+
+    def tick(self) -> str:
+        """Due once a second. Returns a line for `systemctl status`."""
+        snapshot = self._views.snapshot(self._clock())
+        self._depths.append(snapshot.waiting)
+        line = f"{snapshot.running} running, {snapshot.waiting} waiting"
+        return f"{line}; {snapshot.outage_cause}" if snapshot.outages else line
+
+    async def overview(self, limit: int | None) -> Json:
+        """`limit` shortens the lists that can be long."""
+        buckets = await self._buckets(limit)
+        requests = await self._open()
+        callers = await self._callers(requests)
+        waiting = await self._waiting(requests, limit)
+        snapshot = self._views.snapshot(self._clock())
+        models = [
+            {"name": model.name, "slots": snapshot.slots_of(weights), "size": model.size, "sizeVram": model.size_vram}
+            for model, weights in self._health.loaded.items()
+        ]
+        return {
+            "version": __version__,
+            "uptimeSeconds": round(self._clock() - self._began),
+            "upstream": {
+                "url": self._health.url,
+                "answers": self._health.answers,
+                "breaker": snapshot.breaker,
+                "cause": snapshot.outage_cause or None,
+            },
+            "depth": snapshot.waiting,
+            "depthHistory": list(self._depths),
+            "models": models,
+            "callerCount": len(callers),
+            "callers": callers[:limit],
+            "advice": advise(
+                self._recent.of_last(ADVICE_SECONDS), self._tickets.rules.rate_limits, self._health.loaded
+            ),
+            "running": self._running(requests),
+            "waiting": waiting,
+            "buckets": buckets,
+        }
+
+    async def own_queue(self, asker: Exchange) -> Json:
+        """What one caller may know: the totals, and its own requests."""
+        own = await self._open(asker.caller.id)
+        waiting = await self._waiting(own, None)
+        running = [row | {"position": 0, "estimatedWaitMs": 0} for row in self._running(own)]
+        model = parse_model(asker.http.query.get("model", "")).name or self._busiest_model()
+        snapshot = self._views.snapshot(self._clock())
+        return {
+            "depth": snapshot.waiting,
+            "running": snapshot.running,
+            "estimatedWaitMs": _ms(self._tickets.forecast_for(asker, model)),
+            "requests": running + waiting,
+        }
+
+    async def _open(self, caller: str | None = None) -> dict[TicketId, _Open]:
+        return {
+            exchange.queued.ticket: _Open(unique_id, exchange, exchange.queued)
+            async for unique_id, exchange in in_slices(self._exchanges.by_unique_id().items())
+            if exchange.queued and caller in (None, exchange.caller.id)
+        }
+
+    def _busiest_model(self) -> str:
+        asked = Counter(exchange.queued.plan.model for exchange in islice(self._exchanges, 100) if exchange.queued)
+        return asked.most_common(1)[0][0] if asked else self._recent.last_model
+
+    def _running(self, requests: dict[TicketId, _Open]) -> list[Json]:
+        rows = []
+        for ticket in self._views.running():
+            attempt = self._views.attempt(ticket, self._clock())
+            if attempt and ticket in requests:
+                times = {"runningMs": _ms(attempt.running_seconds), "expectedMs": _ms(attempt.expected_seconds)}
+                rows.append(self._row(requests[ticket]) | times | {"state": attempt.phase})
+        return rows
+
+    async def _waiting(self, requests: dict[TicketId, _Open], limit: int | None) -> list[Json]:
+        rows: list[Json] = []
+        if limit == 0 or not any(map(self._views.is_waiting, requests)):
+            return rows
+        async for ticket, position, seconds, obstacle in self._queue_view.places(requests):
+            reason = f"{obstacle.reason} ({obstacle.rule})" if obstacle.rule else obstacle.reason
+            place = {"position": position, "estimatedWaitMs": _ms(seconds), "reason": reason}
+            rows.append(self._row(requests[ticket]) | place)
+            if len(rows) == limit:
+                break
+        return rows
+
+    def _row(self, request: _Open) -> Json:
+        return {
+            "id": request.unique_id,
+            "caller": request.exchange.caller.name,
+            "model": request.queued.plan.model or UNKNOWN_MODEL,
+            "route": request.exchange.route.name,
+            "priority": request.queued.request.priority.name.lower(),
+            "waitedMs": _ms(self._views.wait(request.queued.ticket, self._clock()).total),
+        }
+
+    async def _buckets(self, limit: int | None) -> list[Json]:
+        wall_clock_is_ahead = time.time() - self._clock()
+        rows = []
+        async for account in in_slices(self._views.bucket_accounts()[:limit]):
+            bucket = self._views.bucket(account, self._clock())
+            if bucket:
+                size = {"tokens": round(bucket.level, 3), "capacity": bucket.capacity}
+                refill = {"refillRate": bucket.rate, "lastRefill": _ms(bucket.updated + wall_clock_is_ahead)}
+                rows.append(account._asdict() | size | refill | {"held": bucket.held})
+        return rows
+
+    async def _callers(self, requests: dict[TicketId, _Open]) -> list[Json]:
+        seconds: dict[str, float] = defaultdict(float)
+        for _, record, queue in self._recent.of_last(SHARE_SECONDS):
+            seconds[record.caller] += queue.ticket.gpu_seconds
+            if queue.load_payer:
+                seconds[queue.load_payer] += queue.ticket.load_seconds
+        running = set(self._views.running())
+        waiting: Counter[str] = Counter()
+        async for ticket, (_, exchange, queued) in in_slices(requests.items()):
+            name = exchange.caller.name
+            seconds[name] += self._tickets.view(queued).gpu_seconds if ticket in running else 0.0
+            waiting[name] += ticket not in running and not queued.receipt
+        total = sum(seconds.values()) or 1.0
+        busiest_first = sorted(seconds.items(), key=lambda item: (-item[1], -waiting[item[0]]))
+        return [
+            {"caller": name, "gpuSeconds": round(used, 3), "share": round(used / total, 3), "waiting": waiting[name]}
+            async for name, used in in_slices(busiest_first)
+        ]
+
+
+def _ms(seconds: float) -> int:
+    return round(seconds * 1000)

@@ -1,0 +1,1 @@
+"""Limits that hold across several sidecars, through Valkey."""

@@ -1,0 +1,1 @@
+"""The log. Prompts, answers and keys never reach it."""

@@ -1,0 +1,1 @@
+"""What was used, summed for each day, caller and model, and kept in a file."""
