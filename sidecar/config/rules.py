@@ -6,7 +6,7 @@ from math import ceil
 from typing import NamedTuple
 
 from sidecar.config.settings import RateLimiting, Rule, Settings
-from sidecar.core.policy import REQUESTS, TOKENS, Policy, Quota, RateLimit
+from sidecar.core.policy import REQUESTS, TOKENS, Account, Policy, Quota, RateLimit
 
 # Only a guard against runaway loops.
 DEFAULT_RATE = 100.0
@@ -24,6 +24,11 @@ class KeyedLimit(NamedTuple):
         return f"{self.limit}{comma} by {self.key}, {'rejects' if self.limit.rejects else 'holds'} when empty"
 
 
+class Accounts(NamedTuple):
+    buckets: tuple[Account, ...]
+    quotas: tuple[Account, ...]
+
+
 class Rulebook:
     def __init__(self, settings: RateLimiting) -> None:
         general = settings.global_
@@ -39,12 +44,13 @@ class Rulebook:
         limits = [keyed.limit for rule in self._rules.values() for keyed in rule]
         self.rate_limits = tuple(limit for limit in limits if isinstance(limit, RateLimit))
         self.quotas = tuple(limit for limit in limits if isinstance(limit, Quota))
-        self.limits_for = lru_cache(maxsize=1024)(self._resolve)
+        self.keys = tuple({keyed.key for rule in self._rules.values() for keyed in rule})  # that limits are counted by
+        self.accounts_for = lru_cache(maxsize=1024)(self._accounts_for)
 
     def describe(self) -> list[str]:
         return [f"{name}: {keyed}" for name, rule in self._rules.items() for keyed in rule] or ["none"]
 
-    def _resolve(self, group: str | None, model: str, path: str) -> tuple[KeyedLimit, ...]:
+    def limits_for(self, group: str | None, model: str, path: str) -> tuple[KeyedLimit, ...]:
         general_to_specific = ["global", f"route:{path}", f"model:{model}"]
         if group:
             general_to_specific.append(f"group:{group}")
@@ -53,6 +59,15 @@ class Rulebook:
             for keyed in self._rules.get(name, ()):
                 by_kind[type(keyed.limit), keyed.limit.unit] = keyed
         return tuple(by_kind.values())
+
+    def _accounts_for(self, group: str | None, model: str, path: str, names: tuple[str, ...]) -> Accounts:
+        """`names` are the caller's under each of `keys`."""
+        buckets: list[Account] = []
+        quotas: list[Account] = []
+        for limit, key in self.limits_for(group, model, path):
+            accounts = quotas if isinstance(limit, Quota) else buckets
+            accounts.append(Account(limit.rule, limit.unit, names[self.keys.index(key)]))
+        return Accounts(tuple(buckets), tuple(quotas))
 
 
 def policy_for(settings: Settings) -> Policy:

@@ -1,7 +1,8 @@
 """Who goes next: the fair order, bent by turns, as far as the GPU, the breakers and the leak rate allow."""
 
-from dataclasses import dataclass, field
 from math import inf
+
+from msgspec import Struct
 
 from sidecar.core.breakers import Breaker, Breakers
 from sidecar.core.estimates.costs import Costs
@@ -17,16 +18,15 @@ from sidecar.core.ticket import Attempt, Entry, Ticket
 from sidecar.core.warmth.turns import Claim, Turns
 
 
-@dataclass(slots=True)
-class Choice:
+class Choice(Struct, eq=False):
     """One ticket to start, or attempts to recall, or neither. Whoever waits has a hold that says why."""
 
     start: Ticket | None = None
     is_in_order: bool = True
     is_aged: bool = False
-    recall: list[Attempt] = field(default_factory=list)
-    holds: dict[str, Hold] = field(default_factory=dict)  # by weights
-    claims: list[Claim] = field(default_factory=list)
+    recall: list[Attempt] = []
+    holds: dict[str, Hold] = {}  # by weights
+    claims: list[Claim] = []
     choose_again_at: float = inf
 
     def look_again(self, at: float) -> None:
@@ -84,7 +84,7 @@ class Dispatcher:
             self.leak_rate.note_waiter()
 
     def start(self, ticket: Ticket, choice: Choice, now: float) -> Attempt:
-        """The ticket has been dequeued."""
+        """The ticket is not in the queue, or no longer."""
         attempt = self.gpu.start(ticket, choice.is_aged, self.turns.is_warm(ticket), now)
         self.order.start(ticket, attempt.expected_seconds, choice.is_in_order)
         self.turns.start(attempt, choice.is_in_order, now)
@@ -139,6 +139,14 @@ class Dispatcher:
                 break
             choice.holds[runner.weights] = hold
         return choice
+
+    def choose_alone(self, ticket: Ticket, now: float) -> Choice | None:
+        """A start for a ticket that has just joined, if nobody waits and nothing is in its way. Most have one."""
+        if self.order.backlogged or self.breakers.have_failures:
+            return None
+        choice = Choice()
+        self._try_to_serve(ticket, choice, now)
+        return choice if choice.start and not choice.claims else None
 
     def _outage(self, runner: Runner, choice: Choice, now: float) -> Hold | None:
         breaker = self.breaker_on(runner.weights)

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from math import inf
 
+from msgspec.structs import replace
+
 from sidecar.containers.ranking import Ranking
 from sidecar.containers.room import Room
 from sidecar.core.deadlines import Deadlines
@@ -39,12 +41,15 @@ class Lifecycle:
 
     def enter(self, ticket: Ticket, now: float) -> None:
         """The ticket has paid its buckets."""
-        if ticket.target.runner:
-            self._dispatcher.join(ticket, ticket.target.runner, now)
-            self.move(ticket, State.QUEUED, now)
+        if not ticket.target.runner:
+            self._run(ticket, now)
+            return
+        self._dispatcher.join(ticket, ticket.target.runner, now)
+        choice = self._dispatcher.choose_alone(ticket, now)
+        if choice:
+            self.start(ticket, choice, now)
         else:
-            self.move(ticket, State.RUNNING, now)
-            self.decided.append(ticket.id)
+            self.move(ticket, State.QUEUED, now)
 
     def start(self, ticket: Ticket, choice: Choice, now: float) -> None:
         """Start it, unless the requests before it have used more than the guesses on which it was admitted."""
@@ -56,9 +61,8 @@ class Lifecycle:
             self.move(ticket, State.IN_DEBT, now)
             self.debtors.add(ticket.bill, ticket.entry.runner.weights, debt, now)
         else:
-            self.move(ticket, State.RUNNING, now)
+            self._run(ticket, now)
             ticket.attempt = self._dispatcher.start(ticket, choice, now)
-            self.decided.append(ticket.id)
 
     def recall(self, ticket: Ticket, now: float) -> None:
         assert ticket.attempt
@@ -90,7 +94,7 @@ class Lifecycle:
 
     def deny(self, ticket: Ticket, denial: Denial, now: float) -> None:
         if ticket.state in (State.HELD, State.IN_DEBT):
-            denial = denial._replace(by_own_limit=True)
+            denial = replace(denial, by_own_limit=True)
         ticket.denial = denial
         self.take_back(ticket, State.UNPLACED, now)
         self.decided.append(ticket.id)
@@ -151,6 +155,10 @@ class Lifecycle:
         elif before in WAITING:
             self.room.discard(ticket)
             self.deadlines.forget(ticket)
+
+    def _run(self, ticket: Ticket, now: float) -> None:
+        self.move(ticket, State.RUNNING, now)
+        self.decided.append(ticket.id)
 
     # Queries
 

@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple, NewType
 
+from msgspec import Struct
+
 from sidecar.core.policy import Account
 
 # Of English prose. It stands in wherever nothing better has been seen.
@@ -18,7 +20,7 @@ class Priority(IntEnum):
     BACKGROUND = 2
 
 
-class Work(NamedTuple):
+class Work(Struct, frozen=True):
     """What a request reveals of its cost before it runs."""
 
     prompt_bytes: int = 0
@@ -26,7 +28,7 @@ class Work(NamedTuple):
     prefix_checksums: tuple[int, ...] = ()  # of ever longer beginnings of the prompt
 
 
-class Request(NamedTuple):
+class Request(Struct, frozen=True):
     caller: str  # whom the queue is fair to
     work: Work = Work()
     size: int = 0  # bytes held in memory while it waits
@@ -44,14 +46,14 @@ class Runner(NamedTuple):
     options: tuple[tuple[str, float], ...] = ()
 
 
-class FallbackOffer(NamedTuple):
+class FallbackOffer(Struct, frozen=True):
     """The request has somewhere else to go, so it need not wait here for ever."""
 
     after_wait: float
     is_elsewhere: bool  # on another server, so it helps while this one is away
 
 
-class Target(NamedTuple):
+class Target(Struct, frozen=True):
     """Where a request is to run, and the limits that it meets there."""
 
     runner: Runner | None  # None: on another server, where it takes no slot of ours
@@ -60,7 +62,7 @@ class Target(NamedTuple):
     fallback: FallbackOffer | None = None
 
 
-class Usage(NamedTuple):
+class Usage(Struct, frozen=True):
     """What a request used. The durations are there only if the upstream gave them."""
 
     whole: bool = False  # a complete, successful answer: the only kind to learn from

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Set
 from itertools import count
 from math import inf
 
+from msgspec.structs import replace
+
 from sidecar.core.dispatcher import Dispatcher
 from sidecar.core.forecast.wait import Forecaster
 from sidecar.core.lifecycle import Lifecycle
@@ -34,7 +36,6 @@ class Scheduler:
         self._lifecycle = Lifecycle(dispatcher, self._rate_limits, self._quotas)
         self._tickets = self._lifecycle.tickets
         self._ids = map(TicketId, count(1))
-        self._models_may_have_changed = False
         self.views = Views(self._lifecycle, dispatcher, self._forecaster, self._rate_limits, self._quotas)
         if policy.shares_limits:
             self._rate_limits.spends = {}
@@ -56,22 +57,19 @@ class Scheduler:
         ticket = Ticket(id, request, len(self._lifecycle.room), target, bill, now)
         self._tickets[id] = ticket
         self._admit_or_deny(ticket, now)
-        ticket.forecast = self.views.forecast(id, now)
-        if target.fallback and ticket.state in WAITING:
-            self._lifecycle.deadlines.watch(ticket)  # which depends on the forecast
+        if ticket.state in WAITING:
+            ticket.forecast = self.views.forecast(id, now)
+            self._lifecycle.deadlines.watch(ticket)  # a fallback's depends on the forecast
         return id
 
     def answered(self, id: TicketId, now: float) -> None:
-        """The upstream's answer is going to the client. From here on the ticket is not recalled."""
+        """The upstream's answer is going to the client, so the ticket is no longer recalled. Harmless when repeated."""
         attempt = self._tickets[id].attempt
-        if not attempt:
-            return
-        has_failed = attempt.answered is not None
-        self._dispatcher.gpu.answered(attempt, now)
-        self._note_load(attempt.ticket)
-        if not has_failed:
-            self._dispatcher.breakers.model_answered(attempt.runner.weights)
-            self.upstream_is_back()
+        if attempt and attempt.answered is None:  # not after `failed`
+            self._dispatcher.gpu.answered(attempt, now)
+            if self._dispatcher.breakers.have_failures:
+                self._dispatcher.breakers.model_answered(attempt.runner.weights)
+                self.upstream_is_back()
 
     def failed(self, id: TicketId, cause: str, is_away: bool, now: float) -> None:
         """The attempt has failed. It keeps its slot until `retry` or `release`, so that nobody overtakes it."""
@@ -90,7 +88,6 @@ class Scheduler:
         On the same target it has its old place again after `delay`. On another it meets that one's limits.
         """
         ticket = self._tickets[id]
-        self._note_load(ticket)
         if target == ticket.target and target.runner and ticket.state is State.RUNNING:
             self._lifecycle.back_off(ticket, delay, now)
             return
@@ -120,7 +117,6 @@ class Scheduler:
     def release(self, id: TicketId, usage: Usage | None, now: float) -> TicketView:
         """End a ticket in any state, and return its last view. Without `usage` it never ran, and is charged nothing."""
         ticket = self._tickets[id]
-        self._note_load(ticket)
         if usage:
             self._lifecycle.stop_attempt(ticket, usage.whole, now)
             self._lifecycle.move(ticket, State.DONE, now)
@@ -198,11 +194,10 @@ class Scheduler:
             tickets=tuple(lifecycle.decided),
             deadline=deadline,
             outages=self._dispatcher.breakers.outages(),
-            models_may_have_changed=self._models_may_have_changed,
+            models_may_have_changed=self._dispatcher.gpu.take_doubt(),
             has_limit_changes=bool(self._rate_limits.spends or self._quotas.changed),
         )
         lifecycle.decided.clear()
-        self._models_may_have_changed = False
         return step
 
     def _dispatch(self, now: float) -> float:
@@ -215,10 +210,8 @@ class Scheduler:
             self._dispatcher.abide_by(choice, now)
             if choice.start:
                 self._lifecycle.start(choice.start, choice, now)
-                self._note_load(choice.start)
             elif choice.recall:
                 for attempt in choice.recall:
-                    self._note_load(attempt.ticket)
                     self._lifecycle.recall(attempt.ticket, now)
             else:
                 return choice.choose_again_at
@@ -229,7 +222,7 @@ class Scheduler:
         lifecycle = self._lifecycle
         overdue = lifecycle.deadlines.take_overdue(self._tickets.values(), DECISIONS_IN_A_STEP, now)
         for ticket, denial in overdue.items():
-            lifecycle.deny(ticket, denial._replace(retry_after=self.views.forecast(ticket.id, now)), now)
+            lifecycle.deny(ticket, replace(denial, retry_after=self.views.forecast(ticket.id, now)), now)
         for denied in range(len(overdue), DECISIONS_IN_A_STEP):
             surplus = lifecycle.room.surplus(self._policy.capacity, self._policy.max_bytes)
             if not surplus:
@@ -256,7 +249,3 @@ class Scheduler:
         oldest = next(self._lifecycle.waiting(), None) if self._lifecycle.room else None
         if oldest and oldest in self._dispatcher.order:
             self._forecaster.learn(ticket, ticket.attempt.gpu_seconds, oldest.entry.at)
-
-    def _note_load(self, ticket: Ticket) -> None:
-        if ticket.attempt and (ticket.attempt.load or ticket.request.unloads):
-            self._models_may_have_changed = True

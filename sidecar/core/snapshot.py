@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from sidecar.core.policy import Account, Quota, RateLimit
 from sidecar.core.request import Request, TicketId
 
@@ -58,7 +60,7 @@ class DenialReason(Enum):
     FALLBACK_DUE = auto()  # it could go on waiting, but its fallback is the better bet
 
 
-class Denial(NamedTuple):
+class Denial(Struct, frozen=True):
     """Why a ticket will not run on its target."""
 
     reason: DenialReason
@@ -68,7 +70,7 @@ class Denial(NamedTuple):
     by_own_limit: bool = False  # a limit of its caller's refused it, or was holding it
 
 
-class BucketReading(NamedTuple):
+class BucketReading(Struct, frozen=True):
     """A bucket as one request left it."""
 
     limit: RateLimit
@@ -76,7 +78,7 @@ class BucketReading(NamedTuple):
     full_at: float
 
 
-class TicketView(NamedTuple):
+class TicketView(Struct, frozen=True):
     depth: int  # how many were waiting when it arrived
     forecast: float  # the wait that it was promised then
     wait: Wait
@@ -96,20 +98,20 @@ class Phase(StrEnum):
     ANSWERING = "answering"
 
 
-class AttemptView(NamedTuple):
+class AttemptView(Struct, frozen=True):
     phase: Phase
     running_seconds: float
     expected_seconds: float = 0.0
 
 
-class Obstacle(NamedTuple):
+class Obstacle(Struct, frozen=True):
     """What a ticket waits for now."""
 
     reason: WaitReason
     rule: str = ""  # of its own limit
 
 
-class Outage(NamedTuple):
+class Outage(Struct, frozen=True):
     """An open circuit breaker."""
 
     weights: str | None  # of the model that fails, or None if the whole upstream is away
@@ -117,7 +119,7 @@ class Outage(NamedTuple):
     is_probing: bool
 
 
-class Snapshot(NamedTuple):
+class Snapshot(Struct, frozen=True):
     waiting: int
     waiting_bytes: int
     running: int
@@ -142,7 +144,7 @@ class Snapshot(NamedTuple):
         return "; ".join(outage.cause for outage in self.outages)
 
 
-class BucketView(NamedTuple):
+class BucketView(Struct, frozen=True):
     account: Account
     level: float  # below zero is a debt
     capacity: float
@@ -156,14 +158,14 @@ class QuotaCount(NamedTuple):
     pending: float = 0.0  # reserved by requests that have not ended
 
 
-class LimitChanges(NamedTuple):
+class LimitChanges(Struct, frozen=True):
     """What other sidecars have yet to hear."""
 
     spends: Mapping[Account, float]  # taken from buckets; a refund is negative
     quotas: frozenset[Account]  # whose counts have changed
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     """What one call of `Scheduler.step` decided."""
 
     tickets: tuple[TicketId, ...]  # started, recalled or denied

@@ -1,15 +1,14 @@
 """A request while the scheduler has it, its attempts, and the moves that it may make."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from msgspec import Struct
 
 from sidecar.core.limits.bill import Bill
 from sidecar.core.request import Request, Runner, Target, TicketId, Usage
 from sidecar.core.snapshot import Denial, State, Wait
 
 MOVES = {
-    State.UNPLACED: (State.HELD, State.QUEUED, State.RUNNING, State.DONE),
-    State.HELD: (State.QUEUED, State.RUNNING, State.UNPLACED, State.DONE),
+    State.UNPLACED: (State.RUNNING, State.QUEUED, State.HELD, State.IN_DEBT, State.DONE),
+    State.HELD: (State.QUEUED, State.RUNNING, State.IN_DEBT, State.UNPLACED, State.DONE),
     State.QUEUED: (State.RUNNING, State.IN_DEBT, State.UNPLACED, State.DONE),
     State.IN_DEBT: (State.QUEUED, State.UNPLACED, State.DONE),
     State.BACKING_OFF: (State.QUEUED, State.UNPLACED, State.DONE),
@@ -24,7 +23,7 @@ class IllegalMove(Exception):
     pass
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True):
     """How a ticket came into the queue for this GPU. It holds until the ticket ends or changes its target."""
 
     runner: Runner
@@ -36,8 +35,7 @@ class Entry(NamedTuple):
 _NO_ENTRY = Entry(Runner(""), 0.0, False, 0)
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+class Ticket(Struct, eq=False):
     """Every part of the core reads it. The dispatcher gives it its entry, and lifecycle.py writes the rest."""
 
     id: TicketId
@@ -67,8 +65,7 @@ class Ticket:
         self.since = now
 
 
-@dataclass(slots=True, eq=False)
-class Load:
+class Load(Struct, eq=False):
     """The loading of a model, which one attempt set off."""
 
     began: float
@@ -76,8 +73,7 @@ class Load:
     payer: Request | None  # another caller's request that made it needful, by unloading the model
 
 
-@dataclass(slots=True, eq=False)
-class Attempt:
+class Attempt(Struct, eq=False):
     """One try of a ticket on this GPU. It is never reset: the next try is a new one. The gpu package writes it."""
 
     ticket: Ticket
@@ -93,7 +89,8 @@ class Attempt:
     load: Load | None = None  # that it set off
     awaited_load: Load | None = None  # that another had set off
     expected_seconds: float = 0.0  # charged in advance
-    gpu_seconds: float = 0.0
+    share_at_start: float = 0.0
+    gpu_seconds: float = 0.0  # once it has ended
     load_seconds: float = 0.0
     answered: float | None = None  # the upstream's first byte, or its failure
     ended: float | None = None

@@ -1,8 +1,9 @@
 """What can be asked of the scheduler. No question changes anything, and every answer is frozen."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from types import MappingProxyType
+
+from msgspec.structs import replace
 
 from sidecar.core.dispatcher import Dispatcher
 from sidecar.core.forecast.order import FrozenOrder

@@ -12,7 +12,7 @@ from sidecar.protocol.apis import Api
 
 _WINDOW = 64 << 10
 _OVERLAP = 128  # longer than anything searched for, so that no split hides it
-_NUMBER = re.compile(rb"\s{0,4}:\s{0,4}(\d{1,18})\D")
+_NUMBER = re.compile(rb'"([a-z_]{1,20}_(?:count|tokens|duration))"\s{0,4}:\s{0,4}(\d{1,18})(?=\D)')
 _ENVELOPE_BYTES = 200  # of an answer that came in one piece
 _CALL = b'"tool_calls":['
 _CALL_ENVELOPE_BYTES = 130  # of the rest of its line
@@ -58,7 +58,7 @@ class Meter:
         self._window = bytearray()
         self._bytes = self._lines = 0  # of what has left the window
         self._calls = _NO_CALLS
-        self._numbers: dict[bytes, int] = {}
+        self._numbers: dict[bytes, bytes] = {}  # the last of each name
         self._ended = False
 
     def feed(self, chunk: bytes) -> None:
@@ -92,19 +92,21 @@ class Meter:
 
     def usage(self, whole: bool, prompt_guess: int, generates: bool) -> Usage:
         self._search()
-        api, numbers = self._api, self._numbers
-        prompt = numbers.get(api.prompt_count, 0)
-        output = numbers.get(api.output_count, 0)
+        api = self._api
+        numbers = self._numbers
+        prompt = int(numbers.get(api.prompt_count, 0))
+        output = int(numbers.get(api.output_count, 0))
         # Counts that come before a stream's end are placeholders.
         estimated = not (prompt or output) or (self._streamed and not self._ended)
         if estimated:
             prompt = prompt_guess
             output = self._guess_output() if generates else 0
-        seconds = [numbers[name] / 1e9 if name in numbers else None for name in api.durations]
+        seconds = [int(numbers[name]) / 1e9 if name in numbers else None for name in api.durations]
         return Usage(whole, prompt, output, estimated, self._streamed, *seconds)
 
     def _guess_output(self) -> int:
-        api, window = self._api, self._window
+        api = self._api
+        window = self._window
         if not self._streamed:
             return round(max(0, self._bytes + len(window) - _ENVELOPE_BYTES) / BYTES_PER_TOKEN)
         records = (self._lines + window.count(b"\n")) // api.record_lines  # each is about one token
@@ -112,13 +114,6 @@ class Meter:
         return max(0, records - framing) + self._calls.after(window, len(window)).tokens
 
     def _search(self) -> None:
-        window, api = self._window, self._api
         self._ended = self._streamed and self.has_ended
-        if window.rfind(b"_") < 0:  # every name has one; a run of embedding vectors has none
-            return
-        for name in (api.prompt_count, api.output_count, *api.durations):
-            quoted, end = b'"%b"' % name, len(window)
-            while (end := window.rfind(quoted, 0, end)) >= 0:
-                if number := _NUMBER.match(window, end + len(quoted)):
-                    self._numbers[name] = int(number[1])
-                    break
+        if self._window.rfind(b"_") >= 0:  # every name has one; a run of embedding vectors has none
+            self._numbers.update(_NUMBER.findall(self._window))

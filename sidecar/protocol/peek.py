@@ -3,10 +3,11 @@
 import re
 from bisect import bisect_right
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
 import msgspec
+from msgspec import Struct
 
 from sidecar.core.request import Work
 from sidecar.protocol.fields import Body, decompress, form_model, json_fields, setting, without_pictures
@@ -22,7 +23,7 @@ _ZERO_DURATION = re.compile(r"[+-]?(0|(0+(\.0*)?(ns|us|ms|s|m|h))+)")
 _MOST_TOKENS = 1 << 20
 
 
-class RequestInfo(NamedTuple):
+class RequestInfo(Struct, frozen=True):
     model: str = ""  # canonical; empty if the body could not be read
     streams: bool = False
     options: tuple[tuple[str, float], ...] = ()
@@ -57,13 +58,14 @@ def peek(
     size = sum(map(len, prompt)) + len(fields.get("tools", b""))
     only_loads = route.native and generates and bool(model.name) and _is_empty(fields.get(route.prompt[-1]))
     if generates and not only_loads:
-        work = Work(size, min(cap, _MOST_TOKENS) if cap and cap > 0 else None, _prefix_checksums(prompt))
+        checksums = _prefix_checksums(prompt) if size >= _PREFIX_LENGTHS[0] else ()
+        work = Work(size, min(cap, _MOST_TOKENS) if cap and cap > 0 else None, checksums)
     else:
         work = Work(size, 0)
     return RequestInfo(
         model=model.name,
         streams=generates and (stream is not False if route.native else stream is True),
-        options=_runner_options(options) if options else (),
+        options=() if options.keys().isdisjoint(RUNNER_OPTIONS) else _runner_options(options),
         work=work,
         is_plain=unambiguous and not compressed,
         is_cloud=model.cloud and unambiguous,

@@ -1,13 +1,12 @@
 """One try at getting a request its answer. It is never reset: the next try is a new one."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from sidecar.protocol.meter import Meter
 from sidecar.proxy.upstream.client import Answer, OutgoingBody
 
 
-@dataclass(slots=True, eq=False)
-class Attempt:
+class Attempt(Struct, eq=False):
     # Written by sender.py
     body: OutgoingBody | None = None
     answer: Answer | None = None

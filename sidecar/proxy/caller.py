@@ -1,8 +1,9 @@
 """Who sent a request, and the key that it sent."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from sidecar.config.settings import Auth, Key
 from sidecar.core.request import Priority
@@ -16,7 +17,7 @@ _HOW_TO_SEND = (
 )
 
 
-class Caller(NamedTuple):
+class Caller(Struct, frozen=True):
     id: str  # whom the queue is fair to
     name: str  # what people read
     source: str  # the Unix user, address and program

@@ -1,10 +1,9 @@
 """One request and its answer, for as long as they are in the sidecar."""
 
-from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 from aiohttp import web
+from msgspec import Struct, field
 
 from sidecar.config.settings import Settings
 from sidecar.core.request import Request, TicketId, Usage
@@ -27,7 +26,7 @@ class Awaiting(Enum):
     READER = auto()
 
 
-class Ending(NamedTuple):
+class Ending(Struct, frozen=True):
     status: int
     outcome: Outcome
     detail: str | None = None
@@ -36,15 +35,14 @@ class Ending(NamedTuple):
 _CLIENT_LEFT = Ending(499, Outcome.CLIENT_LEFT)  # as nginx logs it
 
 
-class Receipt(NamedTuple):
+class Receipt(Struct, frozen=True):
     """What is left of a ticket once it is settled."""
 
     ticket: TicketView
     usage: Usage | None  # None if it never ran
 
 
-@dataclass(slots=True, eq=False)
-class Queued:
+class Queued(Struct, eq=False):
     """What only a request that goes through the queue has."""
 
     ticket: TicketId
@@ -53,8 +51,7 @@ class Queued:
     receipt: Receipt | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Reply:
+class Reply(Struct, eq=False):
     """What the client has been sent. The outbound package writes it."""
 
     response: web.StreamResponse | None = None  # once its headers have gone out
@@ -62,8 +59,7 @@ class Reply:
     ending: Ending = _CLIENT_LEFT  # unless something else happens first
 
 
-@dataclass(slots=True, eq=False)
-class Exchange:
+class Exchange(Struct, eq=False):
     http: web.Request
     route: Route
     path: str  # with the query, as sent, less any key

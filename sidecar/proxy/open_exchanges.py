@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import count
 from math import inf
 
+from msgspec.structs import replace
+
 from sidecar.config.settings import Settings
 from sidecar.proxy.caller import revoked_key
 from sidecar.proxy.chores import in_slices
@@ -81,7 +83,7 @@ class OpenExchanges:
             if is_arriving or self._is_waiting(exchange):
                 exchange.abort.throw(revoked_key(exchange.http.headers))
         elif caller.key and caller.key != exchange.settings.auth.by_digest[caller.key.sha256]:
-            exchange.caller = caller._replace(key=exchange.settings.auth.by_digest[caller.key.sha256])
+            exchange.caller = replace(caller, key=exchange.settings.auth.by_digest[caller.key.sha256])
 
     def _is_waiting(self, exchange: Exchange) -> bool:
         return exchange.queued is not None and self._driver.views.is_waiting(exchange.queued.ticket)

@@ -1,6 +1,6 @@
 """The one record that each request leaves. The log, the metrics, the usage store and the advice are made from it."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from sidecar.core.policy import REQUESTS
 from sidecar.core.request import Usage
@@ -11,7 +11,7 @@ from sidecar.proxy.refusal import Outcome
 UNKNOWN_MODEL = "(unknown)"
 
 
-class QueueRecord(NamedTuple):
+class QueueRecord(Struct, frozen=True):
     """The part that only a request that was queued has."""
 
     model: str  # the one that ran
@@ -38,7 +38,7 @@ class QueueRecord(NamedTuple):
         return self.ticket.load_payer.caller_name if self.ticket.load_payer and self.ticket.load_seconds else None
 
 
-class Record(NamedTuple):
+class Record(Struct, frozen=True):
     id: str
     caller: str
     source: str
@@ -55,7 +55,8 @@ class Record(NamedTuple):
 
 def record_of(exchange: Exchange, model_exists: bool, now: float) -> Record:
     caller = exchange.caller
-    status, outcome, detail = exchange.reply.ending
+    ending = exchange.reply.ending
+    detail = ending.detail
     queued = exchange.queued
     queue = None
     if queued and queued.receipt:
@@ -77,8 +78,8 @@ def record_of(exchange: Exchange, model_exists: bool, now: float) -> Record:
         source=caller.source,
         method=exchange.http.method,
         route=exchange.route.name,
-        status=status,
-        outcome=outcome,
+        status=ending.status,
+        outcome=ending.outcome,
         detail=detail,
         seconds=now - exchange.began,
         names_user=bool(caller.user),

@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from math import inf
 
 import structlog
@@ -38,18 +37,22 @@ class SchedulerDriver:
         self._recallable: dict[TicketId, TaskAbort] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
+        self._told_at = 0.0
         self._outages: tuple[Outage, ...] = ()
 
-    @contextmanager
-    def tell(self) -> Iterator[tuple[Scheduler, float]]:
-        """The scheduler and the time, for a block with no `await`. What follows from the events is done at its end."""
-        now = self.clock()
-        if today() != self.views.quota_day():
-            self._scheduler.begin_day(today())
-        try:
-            yield self._scheduler, now
-        finally:
-            self._step(now)
+    def tell(self) -> "SchedulerDriver":
+        """`with driver.tell() as (scheduler, now):` for a block with no `await`. At its end the scheduler decides."""
+        return self
+
+    def __enter__(self) -> tuple[Scheduler, float]:
+        day = today()
+        if day != self.views.quota_day():
+            self._scheduler.begin_day(day)
+        self._told_at = self.clock()
+        return self._scheduler, self._told_at
+
+    def __exit__(self, *error: object) -> None:
+        self._step(self._told_at)
 
     async def wait_for_start(self, ticket: TicketId, abort: TaskAbort) -> None:
         """Wait until the ticket may run. Until `end_attempt`, a recall is then thrown through `abort`."""

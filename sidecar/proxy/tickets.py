@@ -2,9 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 
+from msgspec.structs import replace
+
 from sidecar.config.rules import Rulebook, policy_for
 from sidecar.config.settings import Settings
-from sidecar.core.policy import Account, Quota
+from sidecar.core.policy import Account
 from sidecar.core.request import FallbackOffer, Request, Target, Usage
 from sidecar.core.snapshot import State, TicketView
 from sidecar.protocol.routes import Kind
@@ -64,7 +66,7 @@ class Tickets:
             # The name has turned out to stand for other weights than it was queued for.
             self.end_attempt(queued)
             with self._driver.tell() as (scheduler, now):
-                scheduler.retry(queued.ticket, target._replace(runner=runner), 0.0, now)
+                scheduler.retry(queued.ticket, replace(target, runner=runner), 0.0, now)
 
     def end_attempt(self, queued: Queued) -> None:
         self._driver.end_attempt(queued.ticket)
@@ -101,6 +103,8 @@ class Tickets:
         if exchange.attempt.meter:
             self._catalog.prove(queued.plan.model)
         with self._driver.tell() as (scheduler, now):
+            if exchange.attempt.is_relayed:
+                scheduler.answered(queued.ticket, now)
             queued.receipt = Receipt(scheduler.release(queued.ticket, usage, now), usage)
 
     def apply_new_limits(self, exchange: Exchange, queued: Queued) -> None:
@@ -141,13 +145,10 @@ class Tickets:
         self, exchange: Exchange, model: str, is_elsewhere: bool = False, offer: FallbackOffer | None = None
     ) -> Target:
         caller = exchange.caller
-        buckets: list[Account] = []
-        quotas: list[Account] = []
-        for limit, key in self.rules.limits_for(caller.key.group if caller.key else None, model, exchange.route.name):
-            accounts = quotas if isinstance(limit, Quota) else buckets
-            accounts.append(Account(limit.rule, limit.unit, caller.counted_by(key)))
+        names = tuple(map(caller.counted_by, self.rules.keys))
+        accounts = self.rules.accounts_for(caller.key.group if caller.key else None, model, exchange.route.name, names)
         runner = None if is_elsewhere else self._catalog.runner(model, exchange.info.options)
-        return Target(runner, tuple(buckets), tuple(quotas), offer)
+        return Target(runner, accounts.buckets, accounts.quotas, offer)
 
     def _usage(self, exchange: Exchange, queued: Queued) -> Usage | None:
         """None for a request that never ran, which is charged nothing."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from sidecar.proxy.chores import log_fault
 from sidecar.proxy.record import Record
 
-BATCH_SECONDS = 0.02
+BATCH_SECONDS = 0.1
 
 
 class Recorder:

@@ -203,12 +203,12 @@ async def test_a_body_is_freed_when_its_request_ends_without_the_garbage_collect
     script, bodies = iter(failures), []
     world.gpu.fail = lambda job: next(script, None)
 
-    async def watched_peek(self, exchange, body):
-        exchange.body = _Body(body)
+    def watched_peek(exchange):
+        exchange.body = _Body(exchange.body)
         bodies.append(weakref.ref(exchange.body))
-        return peek(exchange.route, body)
+        return peek(exchange.route, exchange.body)
 
-    monkeypatch.setattr(body_module.Bodies, "_peek", watched_peek)
+    monkeypatch.setattr(body_module, "_peek", watched_peek)
     gc.disable()
     try:
         requests = [world.send("batch") for _ in range(6)]

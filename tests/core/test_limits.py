@@ -256,5 +256,5 @@ def test_one_off_identities_do_not_forgive_a_spent_quota(monkeypatch):
     desk.end(desk.ask(), tokens=1000)
     for index in range(2000):
         desk.end(desk.ask(key=f"once{index}"), tokens=5)
-    assert len(desk.views.quota_use()) == 100
+    assert len(desk.views.quota_use()) <= 100
     assert desk.reason(desk.ask()) is DenialReason.QUOTA

@@ -3,6 +3,7 @@ import random
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import astuple
 
 from sidecar.protocol.meter import Meter
 from sidecar.protocol.routes import MODEL_ROUTES
@@ -34,7 +35,7 @@ def read(path, streamed, content, cuts=()):
 def test_counts_are_read_wherever_the_chunks_split(path, streamed, tokens):
     content, dice = answer(path, streamed, tokens), random.Random(tokens)
     whole = read(path, streamed, content)
-    assert whole[1][1:4] == (123, tokens, False)
+    assert astuple(whole[1])[1:4] == (123, tokens, False)
     assert read(path, streamed, content, range(len(content)))[1] == whole[1]
     for _ in range(20):
         assert read(path, streamed, content, dice.sample(range(len(content)), 30))[1] == whole[1]
@@ -53,7 +54,7 @@ def test_a_cut_stream_is_estimated_and_has_not_ended(path):
 def test_an_openai_stream_that_did_not_ask_for_usage_is_estimated():
     ended, report = read("/v1/chat/completions", True, answer("/v1/chat/completions", True, 1000, "hi", usage=False))
     assert ended
-    assert report[1:4] == (77, 1000, True)
+    assert astuple(report)[1:4] == (77, 1000, True)
 
 
 def test_a_missing_prompt_count_is_no_crash():

@@ -1,6 +1,6 @@
 """Requests summed up, and the prices that turn such a sum into seconds."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from sidecar.core.request import Work
 
@@ -33,7 +33,7 @@ class WorkSum:
         self.add(work, -1)
 
 
-class Estimate(NamedTuple):
+class Estimate(Struct, frozen=True):
     """GPU seconds."""
 
     prompt: float
@@ -44,7 +44,7 @@ class Estimate(NamedTuple):
         return self.prompt + self.output
 
 
-class Prices(NamedTuple):
+class Prices(Struct, frozen=True):
     """What one caller's requests to one model cost, as far as is known today."""
 
     seconds_per_byte: float

@@ -2,7 +2,8 @@
 
 from itertools import islice
 from math import exp, floor
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from sidecar.core.estimates.costs import Costs
 from sidecar.core.gpu.occupancy import Gpu
@@ -18,7 +19,7 @@ MEMORY = 900.0
 MOST_UNSEEN_SHARE = 0.75
 
 
-class Ahead(NamedTuple):
+class Ahead(Struct, frozen=True):
     """What goes before a request."""
 
     seconds: float = 0.0
@@ -56,7 +57,8 @@ class Forecaster:
 
         own = self._own_backlog(ticket, queue)
         count = self._order.count_of(queue.flow) + own.seconds / ticket.request.weight
-        seconds, requests = own
+        seconds = own.seconds
+        requests = own.requests
         superiors_seconds = 0.0
         other_runners = set()
         sample = list(islice(backlogged, SAMPLE))

@@ -20,8 +20,12 @@ class Gpu:
         self._costs = costs
         self._discoveries: Recent[str, SlotDiscovery] = Recent(MOST_MODELS)
         self._busy_seconds = 0.0
+        # Time is split evenly between the attempts that hold a slot. `_share` sums up what each of them gets.
+        self._working = 0
+        self._share = 0.0
         self._shared_out_at = 0.0
         self._reads_abandoned_prompt = False
+        self._is_in_doubt = False  # of what is loaded
 
     def start(self, ticket: Ticket, is_aged: bool, is_warm: bool, now: float) -> Attempt:
         self._share_out(now)
@@ -46,22 +50,30 @@ class Gpu:
         self._reads_abandoned_prompt = False
         if is_spare:
             self._discoveries[runner.weights].spare_sent()
+        else:
+            self._give_slot(attempt)
         self.residency.start(attempt, now)
         attempt.expected_seconds = self._costs.estimate(request, runner.weights).total
         if attempt.load:
+            self._is_in_doubt = True
             attempt.expected_seconds += self._costs.load_seconds(runner.weights)
         return attempt
 
     def answered(self, attempt: Attempt, now: float) -> None:
         if attempt.answered is None:
             attempt.answered = now
+        if attempt.load:
+            self._is_in_doubt = True
         if attempt.is_spare:  # it needed nobody's slot, so its time so far went to the others' account
             self._share_out(now)
-            attempt.is_spare = False
+            self._give_slot(attempt)
             attempt.includes_others_work = True
 
     def stop(self, attempt: Attempt, now: float) -> None:
         self._share_out(now)
+        if not attempt.is_spare:
+            attempt.gpu_seconds = self._share - attempt.share_at_start
+            self._working -= 1
         attempt.ended = now
         inside = self.running[attempt.runner]
         inside.remove(attempt)
@@ -69,10 +81,12 @@ class Gpu:
             del self.running[attempt.runner]
         for successor in inside[: self.slot_count(attempt.runner)]:
             if successor.is_spare:
-                successor.is_spare = False
+                self._give_slot(successor)
                 successor.started = now
         if attempt.answered is None and not attempt.is_spare:
             self._reads_abandoned_prompt = True  # Ollama goes on with it, and the next request waits for that
+        if attempt.load or attempt.ticket.request.unloads:
+            self._is_in_doubt = True
         if attempt.ticket.request.unloads:
             self.residency.unload(attempt.runner.weights, attempt.ticket.request, now)
 
@@ -90,6 +104,12 @@ class Gpu:
 
     def observe(self, loaded: Set[str] | None, now: float) -> None:
         self.residency.observe(loaded, self.attempts(), now)
+
+    def take_doubt(self) -> bool:
+        """Whether the loaded models may have changed since the last call."""
+        was_in_doubt = self._is_in_doubt
+        self._is_in_doubt = False
+        return was_in_doubt
 
     def forget_slots(self) -> None:
         self._discoveries.clear()
@@ -111,6 +131,8 @@ class Gpu:
 
     def in_the_way(self, runner: Runner) -> list[Attempt]:
         """The attempts on other runners that must end before this one can be loaded."""
+        if len(self.running) == 1 and runner in self.running:  # as is usual
+            return []
         clashing = [inside for other, inside in self.running.items() if self.residency.clash(runner, other)]
         return [attempt for inside in clashing for attempt in inside]
 
@@ -139,10 +161,7 @@ class Gpu:
     def gpu_seconds(self, attempt: Attempt, now: float) -> float:
         if attempt.is_spare or attempt.ended is not None:
             return attempt.gpu_seconds
-        return attempt.gpu_seconds + (now - self._shared_out_at) / len(self._working())
-
-    def _working(self) -> list[Attempt]:
-        return [attempt for inside in self.running.values() for attempt in inside if not attempt.is_spare]
+        return self._share_at(now) - attempt.share_at_start
 
     def _would_delay(self, loading: Attempt, runner: Runner) -> bool:
         if runner == loading.runner or runner.weights not in self.residency.installed:
@@ -163,14 +182,18 @@ class Gpu:
         return discovery.takes_spare(len(inside), expected, ticket.entry.is_light)
 
     def _share_out(self, now: float) -> None:
-        """Split the time since the last call evenly between the attempts that hold a slot."""
-        elapsed = now - self._shared_out_at
+        """Due before the number of working attempts changes."""
+        self._busy_seconds = self.busy_seconds(now)
+        self._share = self._share_at(now)
         self._shared_out_at = now
-        if elapsed and self.running:
-            self._busy_seconds += elapsed
-            working = self._working()
-            for attempt in working:
-                attempt.gpu_seconds += elapsed / len(working)
+
+    def _share_at(self, now: float) -> float:
+        return self._share + (now - self._shared_out_at) / self._working if self._working else self._share
+
+    def _give_slot(self, attempt: Attempt) -> None:
+        attempt.is_spare = False
+        attempt.share_at_start = self._share
+        self._working += 1
 
     def _set_load_apart(self, attempt: Attempt, usage: Usage, own_load_seconds: float) -> None:
         """A load is paid for in full by whoever caused it, and by nobody who only waited for it."""

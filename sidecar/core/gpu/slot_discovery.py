@@ -7,7 +7,8 @@ may be sent beyond the known slots. It waits inside Ollama, and is recalled if a
 from collections import deque
 from itertools import takewhile
 from math import inf
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from sidecar.core.request import Usage
 from sidecar.core.ticket import Attempt
@@ -25,7 +26,7 @@ FIRST_RECHECK = 12
 RAREST_RECHECK = 200
 
 
-class _Span(NamedTuple):
+class _Span(Struct, frozen=True):
     """A time in which a request was surely at work."""
 
     begin: float

@@ -1,14 +1,13 @@
 """What one request owes under its limits."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from sidecar.core.policy import TOKENS, Account
 from sidecar.core.request import Target, TicketId
 from sidecar.core.snapshot import BucketReading
 
 
-@dataclass(slots=True, eq=False)
-class Charge:
+class Charge(Struct, eq=False):
     """What a request takes from one bucket."""
 
     account: Account

@@ -1,8 +1,8 @@
 """Daily quotas. A request counts from the moment it arrives, so a burst cannot overshoot."""
 
 from collections.abc import Iterable
+from heapq import nsmallest
 
-from sidecar.containers.ranking import Ranking
 from sidecar.containers.recent import Recent
 from sidecar.core.limits.bill import Bill, amount_for
 from sidecar.core.policy import Account, Quota
@@ -20,7 +20,6 @@ class Quotas:
         self._quotas: dict[tuple[str, str], Quota] = {}
         self._pending: dict[Account, int] = {}
         self._elsewhere: Recent[Account, QuotaCount] = Recent(MAX_COUNTS)  # the sum of the other sidecars
-        self._least_used: Ranking[Account] = Ranking()
 
     def configure(self, quotas: Iterable[Quota]) -> None:
         self._quotas = {(quota.rule, quota.unit): quota for quota in quotas}
@@ -28,7 +27,6 @@ class Quotas:
     def begin_day(self, day: str) -> None:
         self.day = day
         self.used = {}
-        self._least_used = Ranking()
         self._elsewhere.clear()
 
     def reserve(self, bill: Bill) -> None:
@@ -46,14 +44,11 @@ class Quotas:
             self.add_use(account, amount_for(account, tokens))
 
     def add_use(self, account: Account, amount: float) -> None:
-        if not amount:
-            return
-        used = self.used.get(account, 0) + amount
-        self.used[account] = used
-        quota = self._quotas.get(account[:2])
-        self._least_used.put(account, used / quota.capacity if quota else 1.0)
+        if amount:
+            self.used[account] = self.used.get(account, 0) + amount
         if len(self.used) > MAX_COUNTS:  # whoever has the most left gains the least by being forgotten
-            del self.used[self._least_used.pop()]
+            for forgotten in nsmallest(MAX_COUNTS // 20, self.used, key=self._share_used):
+                del self.used[forgotten]
 
     def learn(self, account: Account, elsewhere: QuotaCount) -> None:
         """Take in the other sidecars' sum. Use never falls within a day: a lower sum means that some was lost."""
@@ -80,6 +75,10 @@ class Quotas:
 
     def accounts(self) -> frozenset[Account]:
         return frozenset((*self.used, *self._pending))
+
+    def _share_used(self, account: Account) -> float:
+        quota = self._quotas.get(account[:2])
+        return self.used[account] / quota.capacity if quota else 0.0
 
     def _add_pending(self, account: Account, amount: int) -> None:
         pending = self._pending.pop(account, 0) + amount

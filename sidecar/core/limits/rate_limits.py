@@ -38,13 +38,17 @@ class _Balance:
         self.backlog = 0.0  # what the waiters will take
         self.overtaken = 0.0  # what other sidecars have taken since the first waiter became first
 
+    @property
+    def full_at(self) -> float:
+        return self.bucket.reaches(self.bucket.capacity + self.backlog)
+
     def due(self, charge: Charge, ahead: float = 0.0) -> float:
         # A charge larger than the bucket goes when the bucket is full, and leaves a debt.
         return self.bucket.reaches(ahead + min(charge.amount, self.bucket.capacity))
 
     def read(self, now: float) -> BucketReading:
         remaining = max(0.0, self.bucket.level_at(now) - self.backlog)
-        return BucketReading(self.limit, remaining, self.bucket.reaches(self.bucket.capacity + self.backlog))
+        return BucketReading(self.limit, remaining, self.full_at)
 
     def backlog_before(self, bill: Bill, charge: Charge) -> float:
         """Judged by the ticket's number, since counting the waiters before it would cost too much."""
@@ -72,6 +76,7 @@ class RateLimits:
             if limit and limit != balance.limit:
                 balance.limit = limit
                 balance.bucket.retune(limit.rate, limit.capacity, now)
+                self._idle.discard(balance)
                 self._rank(balance)
 
     def pay(self, bill: Bill, now: float) -> bool:
@@ -219,26 +224,30 @@ class RateLimits:
         limit = self.limit_of(account)
         if not limit:
             return None
-        if account not in self._balances:
+        balance = self._balances.get(account)
+        if not balance:
             self._forget_idle(now)
-            self._balances[account] = _Balance(account, limit, now)
-        return self._balances[account]
+            balance = self._balances[account] = _Balance(account, limit, now)
+        return balance
 
     def _rank(self, balance: _Balance) -> None:
         if balance.waiters:
             first = next(iter(balance.waiters.values()))
             self._idle.discard(balance)
             self._awaited.put(balance, balance.due(first, -balance.overtaken))
-        else:
+        elif balance not in self._idle:  # if it is, its rank is mended only once it comes first
             balance.backlog = 0.0
             self._awaited.discard(balance)
-            self._idle.put(balance, balance.bucket.reaches(balance.bucket.capacity))
+            self._idle.put(balance, balance.full_at)
 
     def _forget_idle(self, now: float) -> None:
         """Drop full buckets and, past the cap, those nearest to full. A debt is always kept."""
         for _ in range(min(4, len(self._idle))):  # a few for each new bucket: no pause, yet it keeps up
             balance = self._idle.first()
-            is_full = self._idle.first_rank() <= now
+            if balance.full_at > self._idle.first_rank():
+                self._idle.put(balance, balance.full_at)
+                continue
+            is_full = balance.full_at <= now
             must_go = len(self._balances) >= MAX_BUCKETS and balance.bucket.level_at(now) >= 0
             if not is_full and not must_go:
                 return

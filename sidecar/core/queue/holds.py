@@ -6,14 +6,15 @@ and no event has to visit every request.
 """
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from sidecar.core.request import Runner
 from sidecar.core.snapshot import Wait, WaitReason
 from sidecar.core.ticket import Ticket
 
 
-class Hold(NamedTuple):
+class Hold(Struct, frozen=True):
     """What keeps a model's next request from starting."""
 
     reason: WaitReason
@@ -21,7 +22,7 @@ class Hold(NamedTuple):
     runner: Runner | None = None  # that is next
 
 
-class _Reading(NamedTuple):
+class _Reading(Struct, frozen=True):
     own_requests: float
     upstream: float
 

@@ -17,9 +17,9 @@ Like a disk scheduler, we keep the slot idle for it if that has paid before, at 
     `max_turn` ends it first, after 60 s: one cold request and 54 warm ones in 65 s, or 51 requests a minute.
 """
 
-from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from sidecar.containers.recent import Recent
 from sidecar.core.estimates.costs import Costs
@@ -35,7 +35,7 @@ TURN_PER_SAVING = 10
 MOST_RUNNERS = 16
 
 
-class Sequence(NamedTuple):
+class Sequence(Struct, frozen=True):
     """What the requests that follow each other have in common."""
 
     caller: str
@@ -43,8 +43,7 @@ class Sequence(NamedTuple):
     conversation: Conversation | None
 
 
-@dataclass(slots=True, eq=False)
-class Holder:
+class Holder(Struct, eq=False):
     """The last request in a slot."""
 
     attempt: Attempt
@@ -52,7 +51,7 @@ class Holder:
     kept_until: float = 0.0  # if the slot was kept idle for it
 
 
-class Claim(NamedTuple):
+class Claim(Struct, frozen=True):
     """A holder's right to its slot."""
 
     holder: Holder

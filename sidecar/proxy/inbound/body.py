@@ -38,7 +38,11 @@ class Bodies:
         has_all_come = http.content.is_eof() and http.content.total_bytes <= limit
         try:
             exchange.body = http.content.read_nowait() if has_all_come else await self._collect(exchange, limit)
-            exchange.info = await self._peek(exchange, exchange.body)
+            if len(exchange.body) <= LARGE_BODY and "Content-Encoding" not in http.headers:
+                exchange.info = _peek(exchange)
+            else:
+                self._count(exchange, len(exchange.body))
+                exchange.info = await self._in_thread(partial(_peek, exchange))
         finally:
             self._room.discard(exchange)
 
@@ -66,20 +70,6 @@ class Bodies:
         exchange.expect(None)
         return body
 
-    async def _peek(self, exchange: Exchange, body: Body) -> RequestInfo:
-        http = exchange.http
-        encoding = http.headers.get("Content-Encoding", "")
-        query_model = http.query.get("model") if exchange.route.multipart else None
-        look = partial(peek, exchange.route, body, http.headers.get("Content-Type", ""), encoding, query_model)
-        try:
-            if len(body) <= LARGE_BODY and not encoding:
-                return look()
-            self._count(exchange, len(body))
-            return await self._in_thread(look)
-        except Unacceptable as error:
-            outcome = Outcome.TOO_LARGE if error.status == 413 else Outcome.BAD_REQUEST
-            raise Refusal(error.status, outcome, str(error)) from None
-
     def _in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)
 
@@ -92,6 +82,17 @@ class Bodies:
             if surplus is exchange:
                 raise _too_many()
             surplus.abort.throw(_too_many())
+
+
+def _peek(exchange: Exchange) -> RequestInfo:
+    headers = exchange.http.headers
+    content_type = headers.get("Content-Type", "")
+    query_model = exchange.http.query.get("model") if exchange.route.multipart else None
+    try:
+        return peek(exchange.route, exchange.body, content_type, headers.get("Content-Encoding", ""), query_model)
+    except Unacceptable as error:
+        outcome = Outcome.TOO_LARGE if error.status == 413 else Outcome.BAD_REQUEST
+        raise Refusal(error.status, outcome, str(error)) from None
 
 
 async def upload(exchange: Exchange) -> AsyncIterator[bytes]:

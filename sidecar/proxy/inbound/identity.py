@@ -4,12 +4,13 @@ import base64
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from ipaddress import ip_address
-from typing import NamedTuple
 from urllib.parse import unquote
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
+from msgspec import Struct
 
 from sidecar.config.settings import Auth, Key, Server, Settings
 from sidecar.protocol import clients
@@ -17,13 +18,15 @@ from sidecar.protocol.text import digest, printable
 from sidecar.proxy.caller import Caller, sent_keys
 from sidecar.proxy.inbound.unix_peer import UserNames, peer_uid
 
+_key_digest = lru_cache(maxsize=256)(digest)  # the same few keys come again and again
 
-class _Peer(NamedTuple):
+
+class _Peer(Struct, frozen=True):
     address: str
     place: str  # the same for people, with the Unix user where that is known
 
 
-class _User(NamedTuple):
+class _User(Struct, frozen=True):
     id: str
     name: str
 
@@ -66,7 +69,7 @@ class Identifier:
 
 def _key(headers: Mapping[str, str], path_key: str | None, auth: Auth) -> Key | None:
     for sent in sent_keys(headers, path_key):
-        key = auth.by_digest.get(digest(sent))
+        key = auth.by_digest.get(_key_digest(sent))
         if key:
             return key
     return None

@@ -26,8 +26,6 @@ class Relay:
         assert answer
         upstream = answer.response
         attempt.is_relayed = True
-        if exchange.queued:
-            self._tickets.answered(exchange.queued)
         is_compressed = "Content-Encoding" in upstream.headers
         if exchange.reply.response and (upstream.status != 200 or is_compressed):
             raise LateError(answer)
@@ -43,6 +41,8 @@ class Relay:
         if has_all_come and not is_stream and not exchange.reply.response:
             self._finish(exchange, upstream.status, is_whole=True)
             return self._replies.whole(exchange, answer)
+        if exchange.queued:
+            self._tickets.answered(exchange.queued)
         try:
             return await self._relay_chunks(exchange, answer, is_stream)
         except BaseException:

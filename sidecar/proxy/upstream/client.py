@@ -3,12 +3,13 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import aiohttp
 import msgspec
 import structlog
 from aiohttp.abc import AbstractStreamWriter
+from msgspec import Struct
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -37,7 +38,7 @@ class KeyRefused(Refusal):
     """The server would not have the sidecar's own key."""
 
 
-class Answer(NamedTuple):
+class Answer(Struct, frozen=True):
     response: aiohttp.ClientResponse
     first_chunk: bytes
 
