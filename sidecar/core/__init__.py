@@ -2,7 +2,7 @@
 
 Code outside this package imports four modules and no other:
 
-    scheduler   the door: events go in, snapshots come out
+    scheduler   the door: events go in, snapshots come out. Only the proxy's driver imports it.
     request     what it is told about a request
     policy      what it is told of the configuration
     snapshot    what it answers with
