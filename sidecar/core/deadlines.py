@@ -75,7 +75,9 @@ class Deadlines:
         overdue: dict[Ticket, Denial] = {}
         breakers: dict[str, Breaker | None] = {}  # of each model that is in demand
         for ticket in tickets:
-            weights = ticket.entry.runner.weights
+            if not ticket.target.runner:
+                continue
+            weights = ticket.target.runner.weights
             if weights not in breakers:
                 breakers[weights] = self._dispatcher.breaker_on(weights)
             breaker = breakers[weights]
@@ -90,6 +92,8 @@ class Deadlines:
         return overdue
 
     def _outage_denial(self, ticket: Ticket, breaker: Breaker, now: float) -> Denial | None:
+        if not breaker.is_probing and now >= breaker.next_probe:
+            return None  # the probe is waiting for the GPU, so the model may well have recovered
         fallback = ticket.target.fallback
         is_only_this_model = breaker.weights is not None
         if fallback and (fallback.is_elsewhere or is_only_this_model):

@@ -42,7 +42,7 @@ class Lifecycle:
     def enter(self, ticket: Ticket, now: float) -> None:
         """The ticket has paid its buckets."""
         if not ticket.target.runner:
-            self._run(ticket, now)
+            self._start_elsewhere(ticket, now)
             return
         self._dispatcher.join(ticket, ticket.target.runner, now)
         choice = self._dispatcher.choose_alone(ticket, now)
@@ -59,7 +59,7 @@ class Lifecycle:
             self.deny(ticket, denial, now)
         elif debt:
             self.move(ticket, State.IN_DEBT, now)
-            self.debtors.add(ticket.bill, ticket.entry.runner.weights, debt, now)
+            self.debtors.add(ticket.bill, ticket.entry.runner.weights, ticket.request.priority, debt, now)
         else:
             self._run(ticket, now)
             ticket.attempt = self._dispatcher.start(ticket, choice, now)
@@ -121,13 +121,13 @@ class Lifecycle:
         self._quotas.settle(ticket.bill, tokens)
         self._rate_limits.settle(ticket.bill, tokens, now)
 
-    def release_due(self, now: float) -> None:
+    def queue_those_due(self, now: float) -> None:
         """Queue those whose token has come, whose pause is over, or whose debt is paid."""
-        for id in self._rate_limits.release_due(now):
+        for id in self._rate_limits.take_due(now):
             self.enter(self.tickets[id], now)
         while self._backoffs and self._backoffs.first_rank() <= now:
             self.move(self._backoffs.first(), State.QUEUED, now)
-        for id in self.debtors.release_due(now):
+        for id in self.debtors.take_due(now):
             self.move(self.tickets[id], State.QUEUED, now)
 
     def move(self, ticket: Ticket, state: State, now: float) -> None:
@@ -156,6 +156,13 @@ class Lifecycle:
             self.room.discard(ticket)
             self.deadlines.forget(ticket)
 
+    def _start_elsewhere(self, ticket: Ticket, now: float) -> None:
+        denial = self._quotas.denial(ticket.bill)
+        if denial:
+            self.deny(ticket, denial, now)
+        else:
+            self._run(ticket, now)
+
     def _run(self, ticket: Ticket, now: float) -> None:
         self.move(ticket, State.RUNNING, now)
         self.decided.append(ticket.id)
@@ -163,7 +170,7 @@ class Lifecycle:
     # Queries
 
     @property
-    def next_release(self) -> float:
+    def next_due(self) -> float:
         backoff = self._backoffs.first_rank() if self._backoffs else inf
         return min(backoff, self._rate_limits.deadline, self.debtors.deadline)
 

@@ -88,13 +88,15 @@ class Scheduler:
         On the same target it has its old place again after `delay`. On another it meets that one's limits.
         """
         ticket = self._tickets[id]
-        if target == ticket.target and target.runner and ticket.state is State.RUNNING:
+        is_same_target = delay > 0 or target == ticket.target  # a reload may have changed it, but the delay holds
+        if is_same_target and target.runner and ticket.state is State.RUNNING:
             self._lifecycle.back_off(ticket, delay, now)
             return
         has_same_limits = (target.buckets, target.quotas) == (ticket.target.buckets, ticket.target.quotas)
         has_paid = ticket.bill.is_reserved and all(charge.is_paid for charge in ticket.bill.charges)
         self._lifecycle.change_target(ticket, target, now)
-        if has_same_limits and has_paid:
+        # Here its budgets are checked again before it starts. For another server that has to be done now.
+        if target.runner and has_same_limits and has_paid:
             self._lifecycle.enter(ticket, now)
         else:
             self._bill_anew(ticket, now)
@@ -189,7 +191,7 @@ class Scheduler:
             deadline = self._dispatch(now)
             if deadline > now and self._turn_away(now):
                 deadline = now  # those who left may have been in somebody's way
-            deadline = min(deadline, lifecycle.next_release, lifecycle.deadlines.next)
+            deadline = min(deadline, lifecycle.next_due, lifecycle.deadlines.next)
         step = Step(
             tickets=tuple(lifecycle.decided),
             deadline=deadline,
@@ -203,7 +205,7 @@ class Scheduler:
     def _dispatch(self, now: float) -> float:
         """Start whatever can start, and say when more might."""
         for _ in range(DECISIONS_IN_A_STEP):
-            self._lifecycle.release_due(now)
+            self._lifecycle.queue_those_due(now)
             if not self._dispatcher.order.backlogged:
                 return inf
             choice = self._dispatcher.choose(now)

@@ -42,7 +42,7 @@ class Receipt(Struct, frozen=True):
     usage: Usage | None  # None if it never ran
 
 
-class Queued(Struct, eq=False):
+class Submission(Struct, eq=False):
     """What only a request that goes through the queue has."""
 
     ticket: TicketId
@@ -75,7 +75,7 @@ class Exchange(Struct, eq=False):
     body: Body = b""  # of a request that runs a model, until no attempt can need it
     info: RequestInfo = RequestInfo()
 
-    queued: Queued | None = None  # written by tickets.py
+    submission: Submission | None = None  # written by tickets.py
     attempt: Attempt = field(default_factory=Attempt)  # the latest; the handler replaces it
     reply: Reply = field(default_factory=Reply)
 

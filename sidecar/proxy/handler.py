@@ -12,7 +12,7 @@ from sidecar.config.settings import Settings
 from sidecar.protocol.routes import Kind, Route, classify, split_key
 from sidecar.proxy.attempt import Attempt
 from sidecar.proxy.chores import keep_running
-from sidecar.proxy.exchange import Ending, Exchange, Queued
+from sidecar.proxy.exchange import Ending, Exchange, Submission
 from sidecar.proxy.inbound.access import Access
 from sidecar.proxy.inbound.body import Bodies
 from sidecar.proxy.inbound.identity import Identifier
@@ -24,7 +24,7 @@ from sidecar.proxy.record import Record, record_of
 from sidecar.proxy.refusal import Outcome, Refusal, shutting_down
 from sidecar.proxy.scheduler_driver import Recalled, SchedulerDriver
 from sidecar.proxy.sender import Sender
-from sidecar.proxy.tickets import ClaimQuotas, Tickets
+from sidecar.proxy.tickets import ReserveQuotas, Tickets
 from sidecar.proxy.upstream.catalog import Catalog
 from sidecar.proxy.upstream.client import Upstream
 from sidecar.proxy.upstream.headers import new_via
@@ -41,7 +41,7 @@ class Proxy:
         session: aiohttp.ClientSession,
         driver: SchedulerDriver,
         on_record: Callable[[Record], None],
-        claim_quotas: ClaimQuotas | None = None,
+        reserve_quotas: ReserveQuotas | None = None,
     ) -> None:
         upstream = Upstream(session, settings.upstream.url, settings.upstream.api_key_env, new_via())
         self.settings = settings
@@ -49,7 +49,7 @@ class Proxy:
         self._on_record = on_record
         self._catalog = Catalog(upstream, driver)
         self.health = Health(upstream, self._catalog, driver)
-        self.tickets = Tickets(settings, driver, self._catalog, claim_quotas)
+        self.tickets = Tickets(settings, driver, self._catalog, reserve_quotas)
         self.exchanges = OpenExchanges(driver, self.tickets)
         self._identifier = Identifier()
         self.access = Access(upstream, driver.clock)
@@ -71,11 +71,11 @@ class Proxy:
                     return await self._pass_on(exchange)
                 if self.exchanges.is_draining:
                     raise shutting_down()
-                queued = await self.tickets.submit(exchange)
+                submission = await self.tickets.submit(exchange)
                 try:
-                    return await self._make_attempts(exchange, queued)
-                finally:
-                    self.tickets.settle(exchange, queued)
+                    return await self._make_attempts(exchange, submission)
+                finally:  # unless the relay has done so, at the end of the answer
+                    self.tickets.settle(exchange, submission)
         except Refusal as refusal:
             return await self.replies.refuse(exchange, refusal)
         except ConnectionError:  # writing to a client that has left
@@ -86,33 +86,33 @@ class Proxy:
         finally:
             exchange.body = b""
             self.exchanges.remove(unique_id)
-            model_exists = bool(exchange.queued and self._catalog.exists(exchange.queued.plan.model))
+            model_exists = bool(exchange.submission and self._catalog.exists(exchange.submission.plan.model))
             self._on_record(record_of(exchange, model_exists, self._clock()))
 
-    async def _make_attempts(self, exchange: Exchange, queued: Queued) -> web.StreamResponse:
+    async def _make_attempts(self, exchange: Exchange, submission: Submission) -> web.StreamResponse:
         """A retry, a recall and a fallback are all one thing: the attempt is given up, and the loop makes another."""
-        keep_alive = KeepAlive(exchange, queued, self.replies, self._catalog)
+        keep_alive = KeepAlive(exchange, submission, self.replies, self._catalog)
         try:
             while True:
                 attempt = exchange.attempt = Attempt()
                 try:
                     with exchange.abort:
-                        await self.tickets.wait_for_start(exchange, queued)
-                        await self._sender.send(exchange, queued)
-                        retry = queued.plan.after_answer(attempt, exchange.settings.upstream)
+                        await self.tickets.wait_for_start(exchange, submission)
+                        await self._sender.send(exchange, submission)
+                        retry = submission.plan.after_answer(attempt, exchange.settings)
                         if not retry:
                             keep_alive.stop()
                             return await self._relay.relay(exchange)
                 except Recalled:  # the scheduler has put it back in the queue itself
                     continue
                 except Refusal as refusal:
-                    retry = queued.plan.after_refusal(attempt, refusal, exchange.settings.upstream)
+                    retry = submission.plan.after_refusal(attempt, refusal, exchange.settings)
                     if not retry:
                         raise
                 finally:
                     attempt.hang_up()
-                    self.tickets.end_attempt(queued)
-                await self.tickets.retry(exchange, queued, retry)
+                    self.tickets.stop_recalls(submission)
+                await self.tickets.retry(exchange, submission, retry)
         finally:
             keep_alive.stop()
 

@@ -59,8 +59,8 @@ class OpenExchanges:
             exchange.settings = settings
             self._renew_key(exchange)
         async for exchange in in_slices(exchanges if limits_changed else ()):
-            if exchange.queued:
-                self._tickets.apply_new_limits(exchange, exchange.queued)
+            if exchange.submission:
+                self._tickets.apply_new_limits(exchange, exchange.submission)
 
     async def drain(self, seconds: float) -> None:
         """Turn away those who wait, and give the answers under way so long to finish."""
@@ -79,11 +79,11 @@ class OpenExchanges:
     def _renew_key(self, exchange: Exchange) -> None:
         caller = exchange.caller
         if caller.is_revoked(exchange.settings.auth):
-            is_arriving = exchange.route.runs_model and not exchange.queued
+            is_arriving = exchange.route.runs_model and not exchange.submission
             if is_arriving or self._is_waiting(exchange):
                 exchange.abort.throw(revoked_key(exchange.http.headers))
         elif caller.key and caller.key != exchange.settings.auth.by_digest[caller.key.sha256]:
             exchange.caller = replace(caller, key=exchange.settings.auth.by_digest[caller.key.sha256])
 
     def _is_waiting(self, exchange: Exchange) -> bool:
-        return exchange.queued is not None and self._driver.views.is_waiting(exchange.queued.ticket)
+        return exchange.submission is not None and self._driver.views.is_waiting(exchange.submission.ticket)

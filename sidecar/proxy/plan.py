@@ -12,7 +12,7 @@ from email.utils import parsedate_to_datetime
 from math import inf
 from typing import NamedTuple
 
-from sidecar.config.settings import Fallback, Settings, Upstream
+from sidecar.config.settings import Fallback, Settings
 from sidecar.core.request import FallbackOffer
 from sidecar.core.snapshot import DenialReason
 from sidecar.protocol.models import parse_model
@@ -65,21 +65,22 @@ class Plan:
             return None
         return FallbackOffer(inf if fallback.after_wait is None else fallback.after_wait, bool(fallback.url))
 
-    def after_answer(self, attempt: Attempt, settings: Upstream) -> Retry | None:
+    def after_answer(self, attempt: Attempt, settings: Settings) -> Retry | None:
         """None if the client is to have this answer."""
         assert attempt.answer
         status = attempt.answer.response.status
-        if status in settings.retry_on and not self.is_elsewhere:
-            if (attempt.began_in_outage or attempt.found_outage) and settings.outage_wait:
+        if status in settings.upstream.retry_on and not self.is_elsewhere:
+            if (attempt.began_in_outage or attempt.found_outage) and settings.upstream.outage_wait:
                 return Retry()  # the breaker holds it, and it costs no retry
             asked_delay = _retry_after(attempt.answer)
-            if self._retries_here < settings.retries and asked_delay <= max(settings.outage_wait, LONGEST_BACKOFF):
+            is_soon_enough = asked_delay <= max(settings.upstream.outage_wait, LONGEST_BACKOFF)
+            if self._retries_here < settings.upstream.retries and is_soon_enough:
                 return Retry(max(asked_delay, self._count_retry()))
         if self._may_return and status != 200:
             return self._return(f"its fallback answered {status}")
         return self._fall_back() if status >= 500 or status == 429 else None
 
-    def after_refusal(self, attempt: Attempt, refusal: Refusal, settings: Upstream) -> Retry | None:
+    def after_refusal(self, attempt: Attempt, refusal: Refusal, settings: Settings) -> Retry | None:
         """None if the client is to have this refusal."""
         if attempt.is_relayed:
             return None
@@ -96,11 +97,11 @@ class Plan:
             return None
         return self._fall_back(may_return=refusal.denial.reason is DenialReason.FALLBACK_DUE)
 
-    def _after_break(self, attempt: Attempt, refusal: Refusal, settings: Upstream) -> Retry | None:
+    def _after_break(self, attempt: Attempt, refusal: Refusal, settings: Settings) -> Retry | None:
         if isinstance(refusal, Unreachable) or attempt.began_in_outage:
-            return Retry() if settings.outage_wait else None  # the breaker holds it, and it costs no retry
+            return Retry() if settings.upstream.outage_wait else None  # the breaker holds it, and it costs no retry
         self._drops_here += 1
-        if self._drops_here >= MOST_DROPS or self._retries_here >= settings.retries:
+        if self._drops_here >= MOST_DROPS or self._retries_here >= settings.upstream.retries:
             refusal.is_final = True
             return None
         backoff = self._count_retry()

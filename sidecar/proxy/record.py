@@ -57,17 +57,17 @@ def record_of(exchange: Exchange, model_exists: bool, now: float) -> Record:
     caller = exchange.caller
     ending = exchange.reply.ending
     detail = ending.detail
-    queued = exchange.queued
+    submission = exchange.submission
     queue = None
-    if queued and queued.receipt:
-        plan = queued.plan
+    if submission and submission.receipt:
+        plan = submission.plan
         detail = detail or plan.note
         queue = QueueRecord(
             model=plan.model or UNKNOWN_MODEL,
             model_exists=model_exists,
-            ticket=queued.receipt.ticket,
-            usage=queued.receipt.usage,
-            priority=queued.request.priority.name.lower(),
+            ticket=submission.receipt.ticket,
+            usage=submission.receipt.usage,
+            priority=submission.request.priority.name.lower(),
             options=exchange.info.options,
             fallback_from=plan.asked_model if plan.fallback else None,
             retries=plan.retries,

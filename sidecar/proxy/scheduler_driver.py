@@ -55,7 +55,7 @@ class SchedulerDriver:
         self._step(self._told_at)
 
     async def wait_for_start(self, ticket: TicketId, abort: TaskAbort) -> None:
-        """Wait until the ticket may run. Until `end_attempt`, a recall is then thrown through `abort`."""
+        """Wait until the ticket may run. Until `stop_recalls`, a recall is then thrown through `abort`."""
         while self.views.state(ticket) is not State.RUNNING:
             denial = self.views.denial(ticket)
             if denial:
@@ -67,7 +67,7 @@ class SchedulerDriver:
                 del self._waiting[ticket]
         self._recallable[ticket] = abort
 
-    def end_attempt(self, ticket: TicketId) -> None:
+    def stop_recalls(self, ticket: TicketId) -> None:
         self._recallable.pop(ticket, None)
 
     def _step(self, now: float) -> None:
@@ -77,7 +77,7 @@ class SchedulerDriver:
             log_fault(error)
             self._wake_at(now + RESTART_SECONDS, now)
             return
-        for ticket in step.tickets:
+        for ticket in step.tickets:  # one that was sent can only have been recalled; one that waits looks for itself
             if ticket in self._recallable:
                 self._recallable.pop(ticket).throw(Recalled(), is_urgent=False)
             elif ticket in self._waiting and not self._waiting[ticket].done():

@@ -2,7 +2,7 @@
 
 import aiohttp
 
-from sidecar.proxy.exchange import Awaiting, Exchange, Queued
+from sidecar.proxy.exchange import Awaiting, Exchange, Submission
 from sidecar.proxy.inbound.body import Bodies, upload
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.tickets import Tickets
@@ -28,17 +28,17 @@ class Sender:
         self._tickets = tickets
         self._bodies = bodies
 
-    async def send(self, exchange: Exchange, queued: Queued) -> None:
+    async def send(self, exchange: Exchange, submission: Submission) -> None:
         """Gives the exchange's attempt its answer, or raises a Refusal."""
         attempt = exchange.attempt
-        fallback = queued.plan.fallback
+        fallback = submission.plan.fallback
         attempt.body = OutgoingBody(await self._bodies.for_model(exchange, fallback.to) if fallback else exchange.body)
         exchange.expect(Awaiting.UPSTREAM)
         try:
             if fallback and fallback.url:
                 await self._send_elsewhere(exchange, fallback.url, fallback.api_key_env)
             else:
-                await self._send_here(exchange, queued)
+                await self._send_here(exchange, submission)
         except KeyRefused:
             attempt.was_turned_back = True
             raise
@@ -51,33 +51,35 @@ class Sender:
         body = OutgoingBody(exchange.body) if exchange.route.runs_model else unread
         with self._bodies.without_slot(exchange):
             exchange.attempt.answer = await self._upstream.send(http.method, exchange.path, _headers(exchange), body)
-        exchange.body = b""
 
-    async def _send_here(self, exchange: Exchange, queued: Queued) -> None:
+    async def _send_here(self, exchange: Exchange, submission: Submission) -> None:
         attempt = exchange.attempt
         attempt.began_in_outage = self._views.is_upstream_away()
         try:
             attempt.answer = await self._upstream.send("POST", exchange.path, _headers(exchange), attempt.body)
         except Unreachable as error:
-            self._tickets.failed(queued, error.message, is_away=True)
+            self._tickets.failed(submission, error.message, is_away=True)
             raise
         except Dropped as error:
-            await self._diagnose(exchange, queued, error.message)
+            await self._diagnose(exchange, submission, error.message)
             attempt.was_turned_back = attempt.began_in_outage and attempt.found_outage
             raise
         status = attempt.answer.response.status
         if status in exchange.settings.upstream.retry_on:
-            await self._diagnose(exchange, queued, f"the upstream at {self._upstream.url} answers {status}")
+            await self._diagnose(exchange, submission, f"the upstream at {self._upstream.url} answers {status}")
 
     async def _send_elsewhere(self, exchange: Exchange, url: str, key_variable: str | None) -> None:
         attempt = exchange.attempt
         stranger = Upstream(self._session, url, key_variable, as_fallback(self._upstream.via), is_stranger=True)
-        with self._bodies.without_slot(exchange):
-            attempt.answer = await stranger.send(
-                "POST", exchange.path, for_stranger(exchange.http.headers), attempt.body
-            )
+        headers = for_stranger(exchange.http.headers)
+        try:
+            with self._bodies.without_slot(exchange):
+                attempt.answer = await stranger.send("POST", exchange.path, headers, attempt.body)
+        except Dropped:  # as when it is away behind a tunnel, which cannot be told from here
+            attempt.was_turned_back = True
+            raise
 
-    async def _diagnose(self, exchange: Exchange, queued: Queued, cause: str) -> None:
+    async def _diagnose(self, exchange: Exchange, submission: Submission, cause: str) -> None:
         """Behind a tunnel or a container's port, an upstream that is away still accepts connections.
 
         If it cannot list its models either, the failure is neither this request's nor its model's.
@@ -85,7 +87,7 @@ class Sender:
         await self._health.poll()
         is_away = not self._health.answers
         exchange.attempt.found_outage = is_away
-        self._tickets.failed(queued, cause if is_away else f"for {queued.plan.model}, {cause}", is_away)
+        self._tickets.failed(submission, cause if is_away else f"for {submission.plan.model}, {cause}", is_away)
 
 
 def _headers(exchange: Exchange) -> Headers:

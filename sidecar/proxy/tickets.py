@@ -11,108 +11,106 @@ from sidecar.core.request import FallbackOffer, Request, Target, Usage
 from sidecar.core.snapshot import State, TicketView
 from sidecar.protocol.routes import Kind
 from sidecar.proxy.caller import revoked_key
-from sidecar.proxy.exchange import Exchange, Queued, Receipt
+from sidecar.proxy.exchange import Exchange, Receipt, Submission
 from sidecar.proxy.plan import Plan, Retry, fallback_for
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.catalog import Catalog
 from sidecar.proxy.upstream.headers import has_fallen_back
 
-# In a cluster: claims a request's share of its quotas, and learns of the claims that other sidecars have made.
-ClaimQuotas = Callable[[Mapping[Account, int]], Awaitable[None]]
+# In a cluster: reserves a request's share of its quotas, and learns what other sidecars have reserved.
+ReserveQuotas = Callable[[Mapping[Account, int]], Awaitable[None]]
 
 
 class Tickets:
     def __init__(
-        self, settings: Settings, driver: SchedulerDriver, catalog: Catalog, claim: ClaimQuotas | None
+        self, settings: Settings, driver: SchedulerDriver, catalog: Catalog, reserve_quotas: ReserveQuotas | None
     ) -> None:
         self.rules = Rulebook(settings.rate_limiting)
         self._driver = driver
         self._views = driver.views
         self._catalog = catalog
-        self._claim = claim
+        self._reserve_quotas = reserve_quotas
 
     def configure(self, settings: Settings) -> None:
         self.rules = Rulebook(settings.rate_limiting)
         with self._driver.tell() as (scheduler, now):
             scheduler.configure(policy_for(settings), now)
 
-    async def submit(self, exchange: Exchange) -> Queued:
+    async def submit(self, exchange: Exchange) -> Submission:
         fallback = fallback_for(exchange.route, exchange.info, exchange.settings)
         if fallback and has_fallen_back(exchange.http.headers):  # at another sidecar
             fallback = None
         plan = Plan(exchange.info.model, fallback)
         request = _request(exchange)
         target = self._target(exchange, plan.model, offer=plan.offer)
-        if self._claim and target.quotas:
-            await self._claim(self._views.reservations(request, target))
+        if self._reserve_quotas and target.quotas:
+            await self._reserve_quotas(self._views.reservations(request, target))
         with self._driver.tell() as (scheduler, now):
-            exchange.queued = Queued(scheduler.submit(request, target, now), request, plan)
-        return exchange.queued
+            exchange.submission = Submission(scheduler.submit(request, target, now), request, plan)
+        return exchange.submission
 
-    async def wait_for_start(self, exchange: Exchange, queued: Queued) -> None:
-        """Raises Denied if the ticket will not run. Until `end_attempt`, Recalled may be thrown into the exchange."""
+    async def wait_for_start(self, exchange: Exchange, submission: Submission) -> None:
+        """Raises Denied if the ticket will not run. Until `stop_recalls`, Recalled may be thrown into the exchange."""
         exchange.expect(None)
         if exchange.caller.is_revoked(exchange.settings.auth):
             raise revoked_key(exchange.http.headers)
         while True:
-            await self._driver.wait_for_start(queued.ticket, exchange.abort)
-            target = self._views.target(queued.ticket)
+            await self._driver.wait_for_start(submission.ticket, exchange.abort)
+            target = self._views.target(submission.ticket)
             if not target.runner:
                 return
-            await self._catalog.resolve(queued.plan.model)
-            runner = self._catalog.runner(queued.plan.model, exchange.info.options)
+            await self._catalog.resolve(submission.plan.model)
+            runner = self._catalog.runner(submission.plan.model, exchange.info.options)
             if runner == target.runner:
                 return
             # The name has turned out to stand for other weights than it was queued for.
-            self.end_attempt(queued)
+            self.stop_recalls(submission)
             with self._driver.tell() as (scheduler, now):
-                scheduler.retry(queued.ticket, replace(target, runner=runner), 0.0, now)
+                scheduler.retry(submission.ticket, replace(target, runner=runner), 0.0, now)
 
-    def end_attempt(self, queued: Queued) -> None:
-        self._driver.end_attempt(queued.ticket)
+    def stop_recalls(self, submission: Submission) -> None:
+        self._driver.stop_recalls(submission.ticket)
 
-    def failed(self, queued: Queued, cause: str, is_away: bool) -> None:
+    def failed(self, submission: Submission, cause: str, is_away: bool) -> None:
         with self._driver.tell() as (scheduler, now):
-            scheduler.failed(queued.ticket, cause, is_away, now)
+            scheduler.failed(submission.ticket, cause, is_away, now)
 
-    async def retry(self, exchange: Exchange, queued: Queued, retry: Retry) -> None:
-        plan = queued.plan
+    async def retry(self, exchange: Exchange, submission: Submission, retry: Retry) -> None:
+        plan = submission.plan
         target = self._target(exchange, plan.model, plan.is_elsewhere, plan.offer)
-        if self._claim and target.quotas and target.quotas != self._views.target(queued.ticket).quotas:
-            await self._claim(self._views.reservations(queued.request, target))
+        if self._reserve_quotas and target.quotas and target.quotas != self._views.target(submission.ticket).quotas:
+            await self._reserve_quotas(self._views.reservations(submission.request, target))
         with self._driver.tell() as (scheduler, now):
-            scheduler.retry(queued.ticket, target, retry.delay, now)
+            scheduler.retry(submission.ticket, target, retry.delay, now)
 
-    def answered(self, queued: Queued) -> None:
+    def answered(self, submission: Submission) -> None:
         with self._driver.tell() as (scheduler, now):
-            scheduler.answered(queued.ticket, now)
+            scheduler.answered(submission.ticket, now)
 
-    def free_slot(self, exchange: Exchange, queued: Queued) -> None:
+    def free_slot(self, submission: Submission) -> None:
         """The upstream has finished, though its answer's counts are still to come. Harmless when repeated."""
-        exchange.body = b""
-        if self._views.state(queued.ticket) is State.RUNNING:
+        if self._views.state(submission.ticket) is State.RUNNING:
             with self._driver.tell() as (scheduler, now):
-                scheduler.upstream_finished(queued.ticket, now)
+                scheduler.upstream_finished(submission.ticket, now)
 
-    def settle(self, exchange: Exchange, queued: Queued) -> None:
+    def settle(self, exchange: Exchange, submission: Submission) -> None:
         """Free the request's place or slot, and charge what it used. Harmless when repeated."""
-        exchange.body = b""
-        if queued.receipt:
+        if submission.receipt:
             return
-        usage = self._usage(exchange, queued)
+        usage = self._usage(exchange, submission)
         if exchange.attempt.meter:
-            self._catalog.prove(queued.plan.model)
+            self._catalog.prove(submission.plan.model)
         with self._driver.tell() as (scheduler, now):
             if exchange.attempt.is_relayed:
-                scheduler.answered(queued.ticket, now)
-            queued.receipt = Receipt(scheduler.release(queued.ticket, usage, now), usage)
+                scheduler.answered(submission.ticket, now)
+            submission.receipt = Receipt(scheduler.release(submission.ticket, usage, now), usage)
 
-    def apply_new_limits(self, exchange: Exchange, queued: Queued) -> None:
-        if self._views.state(queued.ticket) is State.HELD:
-            plan = queued.plan
+    def apply_new_limits(self, exchange: Exchange, submission: Submission) -> None:
+        if self._views.state(submission.ticket) is State.HELD:
+            plan = submission.plan
             target = self._target(exchange, plan.model, plan.is_elsewhere, plan.offer)
             with self._driver.tell() as (scheduler, now):
-                scheduler.change_limits(queued.ticket, target, now)
+                scheduler.change_limits(submission.ticket, target, now)
 
     def model_unloaded(self, exchange: Exchange) -> None:
         """By a request that did nothing else, and so had no ticket."""
@@ -131,11 +129,15 @@ class Tickets:
             return not info.unloads and not self._views.is_loaded(self._catalog.runner(info.model, info.options))
         return not info.is_cloud and not (info.is_plain and self._catalog.is_remote(info.model))
 
-    def view(self, queued: Queued) -> TicketView:
-        return queued.receipt.ticket if queued.receipt else self._views.ticket(queued.ticket, self._driver.clock())
+    def view(self, submission: Submission) -> TicketView:
+        return (
+            submission.receipt.ticket
+            if submission.receipt
+            else self._views.ticket(submission.ticket, self._driver.clock())
+        )
 
-    def forecast(self, queued: Queued) -> float:
-        return self._views.forecast(queued.ticket, self._driver.clock())
+    def forecast(self, submission: Submission) -> float:
+        return self._views.forecast(submission.ticket, self._driver.clock())
 
     def forecast_for(self, exchange: Exchange, model: str) -> float:
         """The wait that the exchange's caller would have, if it asked the model now."""
@@ -150,16 +152,18 @@ class Tickets:
         runner = None if is_elsewhere else self._catalog.runner(model, exchange.info.options)
         return Target(runner, accounts.buckets, accounts.quotas, offer)
 
-    def _usage(self, exchange: Exchange, queued: Queued) -> Usage | None:
+    def _usage(self, exchange: Exchange, submission: Submission) -> Usage | None:
         """None for a request that never ran, which is charged nothing."""
         attempt = exchange.attempt
-        prompt_guess = 0 if exchange.info.only_loads else self._views.prompt_tokens(queued.ticket)
+        prompt_guess = 0 if exchange.info.only_loads else self._views.prompt_tokens(submission.ticket)
         if attempt.meter:
             generates = exchange.route.kind is Kind.GENERATES and not exchange.info.only_loads
             return attempt.meter.usage(attempt.is_whole, prompt_guess, generates)
         if attempt.answer:  # with an error: a request, but no tokens
             return Usage()
-        has_slot = self._views.state(queued.ticket) is State.RUNNING and not self._views.is_waiting(queued.ticket)
+        has_slot = self._views.state(submission.ticket) is State.RUNNING and not self._views.is_waiting(
+            submission.ticket
+        )
         return Usage(prompt_tokens=prompt_guess, estimated=True) if has_slot and attempt.may_have_run else None
 
 

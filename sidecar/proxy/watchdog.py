@@ -62,13 +62,13 @@ class Watchdog:
 
     def _is_spare(self, exchange: Exchange) -> bool:
         """Its silence is its wait."""
-        return exchange.queued is not None and self._views.is_waiting(exchange.queued.ticket)
+        return exchange.submission is not None and self._views.is_waiting(exchange.submission.ticket)
 
     def _ran_too_long(self, exchange: Exchange, now: float) -> Refusal | None:
         longest = exchange.settings.queue.max_run
-        if not longest or not exchange.queued or self._views.state(exchange.queued.ticket) is not State.RUNNING:
+        if not longest or not exchange.submission or self._views.state(exchange.submission.ticket) is not State.RUNNING:
             return None
-        attempt = self._views.attempt(exchange.queued.ticket, now)
+        attempt = self._views.attempt(exchange.submission.ticket, now)
         if not attempt or attempt.running_seconds <= longest:
             return None
         message = f"the request ran for longer than queue.maxRun ({longest:g} s); ask for a shorter answer"

@@ -53,7 +53,7 @@ class Server:
         self._usage = UsageStore(self._folder / state_folder.USAGE, driver, self._price_of)
         self._recorder = Recorder(log_request, RequestMetrics(registry).add, recent.add, self._usage.add)
 
-        proxy = Proxy(settings, session, driver, self._recorder.add, self._cluster.claim if self._cluster else None)
+        proxy = Proxy(settings, session, driver, self._recorder.add, self._cluster.reserve if self._cluster else None)
         self._proxy = proxy
         self._reloader = Reloader(source, proxy)
         self._status = Status(driver, proxy.exchanges, proxy.tickets, proxy.health, recent)

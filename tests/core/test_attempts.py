@@ -99,6 +99,45 @@ async def test_what_was_wasted_before_a_fallback_reaches_the_record():
 
 
 @virtual
+async def test_a_fallback_that_is_away_behind_an_open_port_is_not_charged():
+    world = loaded(fallbacks=fallback(url="http://other"), rateLimiting=METERED)
+    world.gpu.fail = lambda job: 500
+    Gpu(world, "other", Profile()).fail = lambda job: "drop"
+    assert (await world.ask("alice")).status == 502
+    assert charged(world) == (0, 0)
+
+
+@pytest.mark.parametrize("limit", [{"tokensPerDay": 2000}, {"tokensPerMinute": 2000}])
+@virtual
+async def test_a_fallback_is_no_way_around_a_budget_that_was_overspent_meanwhile(limit):
+    world = loaded(
+        fallbacks=fallback(afterWait=200, url="http://other"), queue={"slots": 1}, rateLimiting={"global": limit}
+    )
+    other = Gpu(world, "other", Profile())
+    alice = world.flood("alice", 4, 35 * 150, capped=False)
+    await asyncio.sleep(1)
+    bob = world.send("bob", 35 * 300, capped=False)
+    await asyncio.sleep(220)
+    assert other.most_inside == 0
+    await asyncio.gather(alice, bob)
+
+
+@virtual
+async def test_a_reload_does_not_cut_the_pause_before_a_retry_short():
+    world = loaded(queue={"slots": 1})
+    world.gpu.fail = lambda job: 503 if world.results[0].attempts == 1 else None
+    poll = world.proxy.health.poll
+
+    async def reload_and_poll():
+        await world.reconfigure(queue={"slots": 1}, rateLimiting=METERED)
+        await poll()
+
+    await asyncio.sleep(1)
+    world.proxy.health.poll = reload_and_poll  # it comes between the failure and the retry
+    assert (await world.ask("alice")).ticket.wait.upstream >= 0.125
+
+
+@virtual
 async def test_a_request_falls_back_only_once():
     world = loaded(fallbacks=[*fallback(), {"model": "b", "to": "a"}])
     world.gpu.fail = lambda job: 500
@@ -188,7 +227,7 @@ async def test_a_move_that_the_table_does_not_have_is_refused():
     await asyncio.sleep(0.5)
     _, waiting = world.proxy.exchanges
     with pytest.raises(IllegalMove, match="from QUEUED to DELIVERING"), world.driver.tell() as (scheduler, time):
-        scheduler.upstream_finished(waiting.queued.ticket, time)
+        scheduler.upstream_finished(waiting.submission.ticket, time)
     assert [result.status for result in await flood] == [200, 200]
 
 

@@ -8,7 +8,7 @@ import pytest
 from sidecar.core.breakers import FAILURES_TO_OPEN, LONGEST_COOLDOWN
 from sidecar.simulation.engine import Profile
 from tests.support.virtual import now, virtual
-from tests.support.world import World
+from tests.support.world import Gpu, World
 
 NO_RETRIES = {"retries": 0}
 
@@ -119,3 +119,21 @@ async def test_a_slow_probe_does_not_cost_the_others_their_place():
     world.gpu.fail = lambda job: None
     results = await asyncio.gather(world.ask("probe", 35 * 600, stream=False), world.ask("other"))
     assert [result.status for result in results] == [200, 200]
+
+
+@pytest.mark.parametrize("fallbacks", [[], [{"model": "a", "to": "a", "url": "http://other:80", "afterWait": 600}]])
+@virtual
+async def test_a_model_that_may_have_recovered_loses_no_request_while_another_has_the_gpu(fallbacks):
+    world = World(Profile(load_seconds=0), upstream=NO_RETRIES, fallbacks=fallbacks)
+    Gpu(world, "other", Profile(load_seconds=0))
+    await world.ask("x"), await world.ask("x", model="b")  # they do not fit together
+    failing(world)
+    await asyncio.gather(*(world.ask(f"caller{index}") for index in range(FAILURES_TO_OPEN)))
+    world.gpu.fail = lambda job: None
+    long = world.send("batch", 35 * 200, model="b")
+    await asyncio.sleep(1)
+
+    result = await world.ask("alice")
+    assert result.status == 200
+    assert result.record.queue.fallback_from is None
+    await long

@@ -8,7 +8,7 @@ import pytest
 from sidecar.core.limits import quotas, rate_limits
 from sidecar.core.limits.token_bucket import TokenBucket
 from sidecar.core.policy import Account, Policy, Quota, RateLimit
-from sidecar.core.request import Request, Runner, Target, Usage, Work
+from sidecar.core.request import Priority, Request, Runner, Target, Usage, Work
 from sidecar.core.scheduler import Scheduler
 from sidecar.core.snapshot import DenialReason, State
 
@@ -33,11 +33,11 @@ class Desk:
         self.scheduler.configure(policy, self.now)
         self.step()
 
-    def ask(self, key="alice", prompt_bytes=0, max_tokens=0, runner=None):
+    def ask(self, key="alice", prompt_bytes=0, max_tokens=0, runner=None, priority=Priority.NORMAL):
         buckets, daily = (
             tuple(Account(limit.rule, limit.unit, key) for limit in limits) for limits in (self._buckets, self._quotas)
         )
-        request = Request(key, Work(prompt_bytes, max_tokens))
+        request = Request(key, Work(prompt_bytes, max_tokens), priority=priority)
         ticket = self.scheduler.submit(request, Target(runner, buckets, daily), self.now)
         self.step()
         return ticket
@@ -258,3 +258,14 @@ def test_one_off_identities_do_not_forgive_a_spent_quota(monkeypatch):
         desk.end(desk.ask(key=f"once{index}"), tokens=5)
     assert len(desk.views.quota_use()) <= 100
     assert desk.reason(desk.ask()) is DenialReason.QUOTA
+
+
+def test_a_paid_debt_holds_no_request_behind_one_of_a_lower_priority():
+    desk = Desk(BUDGET)
+    first = desk.ask(runner=Runner("a"))
+    background = [desk.ask(runner=Runner("a"), priority=Priority.BACKGROUND) for _ in range(3)]
+    normal = desk.ask(runner=Runner("a"))
+    desk.end(first, tokens=1000)
+    desk.advance(100)
+    assert normal in desk.started
+    assert desk.started.keys().isdisjoint(background)

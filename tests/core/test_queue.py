@@ -127,7 +127,11 @@ async def test_max_wait_refuses_on_time(max_wait, served):
 async def test_a_waiter_cancelled_as_it_is_woken_passes_the_slot_on():
     def hang_up_as_b_starts(scheduler):
         for exchange in world.proxy.exchanges:
-            if exchange.caller.user == "b" and exchange.queued and exchange.queued.ticket in scheduler.views.running():
+            if (
+                exchange.caller.user == "b"
+                and exchange.submission
+                and exchange.submission.ticket in scheduler.views.running()
+            ):
                 exchange.abort._task.cancel()  # as aiohttp does when the client leaves
 
     world = World(loaded(), check=hang_up_as_b_starts, queue={"slots": 1})

@@ -104,7 +104,7 @@ async def test_large_bodies_are_worked_on_off_the_loop_and_one_at_a_time_even_if
 @virtual
 async def test_a_client_that_leaves_while_its_quota_is_claimed_has_no_wait_on_record():
     world = World(rateLimiting={"global": {"requestsPerDay": 5}})
-    world.proxy.tickets._claim = lambda reservations: asyncio.sleep(0.25)
+    world.proxy.tickets._reserve_quotas = lambda reservations: asyncio.sleep(0.25)
     await asyncio.sleep(1000)
     request = world.send("alice")
     await asyncio.sleep(0.1)

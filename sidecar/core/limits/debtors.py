@@ -11,12 +11,12 @@ from sidecar.containers.ranking import Ranking
 from sidecar.core.limits.bill import Bill
 from sidecar.core.limits.rate_limits import Debt, RateLimits
 from sidecar.core.policy import Account
-from sidecar.core.request import TicketId
+from sidecar.core.request import Priority, TicketId
 
 RECHECK_SECONDS = 1.0  # a reload or a refund may end a debt sooner
 
-# The weights are part of it, so that a request for a busy model holds up none for an idle one.
-_Group = tuple[Account, str]
+# With the weights and the priority in it, a request that will be long in the queue holds up none that would not.
+_Group = tuple[Account, str, Priority]
 
 
 class Debtors:
@@ -33,8 +33,8 @@ class Debtors:
     def account_of(self, bill: Bill) -> Account:
         return self._groups[bill][0]
 
-    def add(self, bill: Bill, weights: str, debt: Debt, now: float) -> None:
-        group = (debt.account, weights)
+    def add(self, bill: Bill, weights: str, priority: Priority, debt: Debt, now: float) -> None:
+        group = (debt.account, weights, priority)
         self._groups[bill] = group
         self._bills.setdefault(group, Ranking()).put(bill, bill.ticket)
         self._checks.put(group, min(debt.until, now + RECHECK_SECONDS))
@@ -47,7 +47,7 @@ class Debtors:
             if group in self._bills:
                 self._checks.put(group, now)
 
-    def release_due(self, now: float) -> Iterator[TicketId]:
+    def take_due(self, now: float) -> Iterator[TicketId]:
         while self.deadline <= now:
             group = self._checks.pop()
             bill = self._bills[group].first()

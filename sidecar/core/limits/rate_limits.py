@@ -99,7 +99,7 @@ class RateLimits:
                 return False
         return True
 
-    def release_due(self, now: float) -> Iterator[TicketId]:
+    def take_due(self, now: float) -> Iterator[TicketId]:
         """The tickets whose last token has now arrived."""
         while self.deadline <= now:
             due = self.deadline

@@ -7,7 +7,7 @@ from aiohttp import HttpVersion11
 
 from sidecar.protocol import clients
 from sidecar.protocol.apis import CODEX_FILLER, OPENAI_RESPONSES
-from sidecar.proxy.exchange import Exchange, Queued
+from sidecar.proxy.exchange import Exchange, Submission
 from sidecar.proxy.outbound.replies import Replies
 from sidecar.proxy.upstream.catalog import Catalog
 
@@ -17,11 +17,11 @@ LONGEST_SILENCE = 15.0
 class KeepAlive:
     """Active until `stop`, which is due before the upstream's first byte is passed on."""
 
-    __slots__ = ("_catalog", "_exchange", "_queued", "_replies", "_running")
+    __slots__ = ("_catalog", "_exchange", "_replies", "_running", "_submission")
 
-    def __init__(self, exchange: Exchange, queued: Queued, replies: Replies, catalog: Catalog) -> None:
+    def __init__(self, exchange: Exchange, submission: Submission, replies: Replies, catalog: Catalog) -> None:
         self._exchange = exchange
-        self._queued = queued
+        self._submission = submission
         self._replies = replies
         self._catalog = catalog
         self._running: asyncio.TimerHandle | asyncio.Task[None] | None = None
@@ -55,7 +55,7 @@ class KeepAlive:
             while True:
                 # A 200 cannot be taken back, so it waits until a 404 is ruled out.
                 if not exchange.reply.response and self._takes_filler() and self._catalog.exists(model):
-                    await self._replies.begin_early(exchange, self._queued)
+                    await self._replies.begin_early(exchange, self._submission)
                 if exchange.reply.response:
                     await exchange.reply.response.write(CODEX_FILLER if is_for_codex else api.filler(model))
                 elif self._takes_interim():

@@ -26,6 +26,7 @@ class Relay:
         assert answer
         upstream = answer.response
         attempt.is_relayed = True
+        exchange.body = b""  # no other attempt can need it
         is_compressed = "Content-Encoding" in upstream.headers
         if exchange.reply.response and (upstream.status != 200 or is_compressed):
             raise LateError(answer)
@@ -33,7 +34,7 @@ class Relay:
         api = exchange.route.api
         is_stream = upstream.headers.get("Content-Type", "").startswith(api.stream_type) and not is_compressed
         exchange.reply.is_stream |= is_stream
-        if exchange.queued and upstream.status == 200:
+        if exchange.submission and upstream.status == 200:
             attempt.meter = Meter(api, is_stream)
             attempt.meter.feed(answer.first_chunk)
 
@@ -41,8 +42,8 @@ class Relay:
         if has_all_come and not is_stream and not exchange.reply.response:
             self._finish(exchange, upstream.status, is_whole=True)
             return self._replies.whole(exchange, answer)
-        if exchange.queued:
-            self._tickets.answered(exchange.queued)
+        if exchange.submission:
+            self._tickets.answered(exchange.submission)
         try:
             return await self._relay_chunks(exchange, answer, is_stream)
         except BaseException:
@@ -83,12 +84,12 @@ class Relay:
 
     async def _bear_with_slow_client(self, exchange: Exchange, writer: StreamWriter) -> None:
         """A stream is read on into memory, within `queue.maxBytes`. Any other answer was complete at its first byte."""
-        if exchange.queued and exchange.info.streams:
+        if exchange.submission and exchange.info.streams:
             self._read_ahead[exchange] = exchange.unsent_bytes
             if sum(self._read_ahead.values()) <= exchange.settings.queue.max_bytes:
                 return
-        elif exchange.queued:
-            self._tickets.free_slot(exchange, exchange.queued)
+        elif exchange.submission:
+            self._tickets.free_slot(exchange.submission)
         exchange.expect(Awaiting.READER)
         await writer.drain()
         self._read_ahead.pop(exchange, None)
@@ -97,8 +98,8 @@ class Relay:
         """Due before the last write: a client that has seen the closing record may have hung up already."""
         exchange.attempt.is_whole = is_whole
         exchange.reply.ending = Ending(status, Outcome.OK if is_whole and status < 400 else Outcome.UPSTREAM_ERROR)
-        if exchange.queued:
-            self._tickets.settle(exchange, exchange.queued)
+        if exchange.submission:
+            self._tickets.settle(exchange, exchange.submission)
 
 
 def _cut_short() -> Refusal:

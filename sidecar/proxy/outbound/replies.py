@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aiohttp import HttpVersion11, web
 
 from sidecar.protocol.apis import error_message
-from sidecar.proxy.exchange import Ending, Exchange, Queued
+from sidecar.proxy.exchange import Ending, Exchange, Submission
 from sidecar.proxy.outbound import headers
 from sidecar.proxy.refusal import Outcome, Refusal
 from sidecar.proxy.tickets import Tickets
@@ -40,10 +40,10 @@ class Replies:
             exchange, web.StreamResponse(status=upstream.status, reason=upstream.reason, headers=fields)
         )
 
-    async def begin_early(self, exchange: Exchange, queued: Queued) -> None:
+    async def begin_early(self, exchange: Exchange, submission: Submission) -> None:
         """A stream's headers, before there is an answer."""
         fields = self._completed(headers.own(exchange, exchange.route.api.stream_type), exchange)
-        fields["X-Queue-Remaining-Ms"] = str(round(self._tickets.forecast(queued) * 1000))
+        fields["X-Queue-Remaining-Ms"] = str(round(self._tickets.forecast(submission) * 1000))
         fields.popall("X-Fallback-Model", None)  # which model will answer is not yet certain
         exchange.reply.is_stream = True
         await _prepare(exchange, web.StreamResponse(headers=fields))
@@ -74,11 +74,11 @@ class Replies:
 
     def _completed(self, fields: Headers, exchange: Exchange) -> Headers:
         headers.add_general(fields, exchange)
-        queued = exchange.queued
-        if queued:
-            headers.add_queue(fields, exchange, self._tickets.view(queued), self._clock())
-            if queued.plan.fallback:
-                fields["X-Fallback-Model"] = queued.plan.model
+        submission = exchange.submission
+        if submission:
+            headers.add_queue(fields, exchange, self._tickets.view(submission), self._clock())
+            if submission.plan.fallback:
+                fields["X-Fallback-Model"] = submission.plan.model
         return fields
 
 

@@ -19,6 +19,7 @@ from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.client import Upstream
 
 LISTING_SECONDS = 60.0
+RETRY_SECONDS = 1.0
 # A name that is not in a listing this young does not exist, so a flood of such names is no flood of listings.
 FRESH_SECONDS = 0.5
 _WEIGHTS = re.compile(r"^(?:FROM|ADAPTER) .*(sha256[-:][0-9a-f]+)", re.MULTILINE)
@@ -109,7 +110,8 @@ class Catalog:
             await self.resolve()
             for model in list(self._installed):
                 await self.resolve(model)
-            if not await event_or_timeout(self._has_changed, LISTING_SECONDS):
+            has_guesses = any(variant.is_guess for variant in self._variants.values())
+            if not await event_or_timeout(self._has_changed, RETRY_SECONDS if has_guesses else LISTING_SECONDS):
                 async with self._asking:
                     await self._list()
 

@@ -10,7 +10,7 @@ from sidecar.core.request import TicketId
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.text import Json
 from sidecar.proxy.chores import in_slices
-from sidecar.proxy.exchange import Exchange, Queued
+from sidecar.proxy.exchange import Exchange, Submission
 from sidecar.proxy.open_exchanges import OpenExchanges
 from sidecar.proxy.record import UNKNOWN_MODEL
 from sidecar.proxy.scheduler_driver import SchedulerDriver
@@ -30,7 +30,7 @@ class _Open(NamedTuple):
 
     unique_id: str
     exchange: Exchange
-    queued: Queued
+    submission: Submission
 
 
 class Status:
@@ -103,13 +103,15 @@ class Status:
 
     async def _open(self, caller: str | None = None) -> dict[TicketId, _Open]:
         return {
-            exchange.queued.ticket: _Open(unique_id, exchange, exchange.queued)
+            exchange.submission.ticket: _Open(unique_id, exchange, exchange.submission)
             async for unique_id, exchange in in_slices(self._exchanges.by_unique_id().items())
-            if exchange.queued and caller in (None, exchange.caller.id)
+            if exchange.submission and caller in (None, exchange.caller.id)
         }
 
     def _busiest_model(self) -> str:
-        asked = Counter(exchange.queued.plan.model for exchange in islice(self._exchanges, 100) if exchange.queued)
+        asked = Counter(
+            exchange.submission.plan.model for exchange in islice(self._exchanges, 100) if exchange.submission
+        )
         return asked.most_common(1)[0][0] if asked else self._recent.last_model
 
     def _running(self, requests: dict[TicketId, _Open]) -> list[Json]:
@@ -137,10 +139,10 @@ class Status:
         return {
             "id": request.unique_id,
             "caller": request.exchange.caller.name,
-            "model": request.queued.plan.model or UNKNOWN_MODEL,
+            "model": request.submission.plan.model or UNKNOWN_MODEL,
             "route": request.exchange.route.name,
-            "priority": request.queued.request.priority.name.lower(),
-            "waitedMs": _ms(self._views.wait(request.queued.ticket, self._clock()).total),
+            "priority": request.submission.request.priority.name.lower(),
+            "waitedMs": _ms(self._views.wait(request.submission.ticket, self._clock()).total),
         }
 
     async def _buckets(self, limit: int | None) -> list[Json]:
@@ -162,10 +164,10 @@ class Status:
                 seconds[queue.load_payer] += queue.ticket.load_seconds
         running = set(self._views.running())
         waiting: Counter[str] = Counter()
-        async for ticket, (_, exchange, queued) in in_slices(requests.items()):
+        async for ticket, (_, exchange, submission) in in_slices(requests.items()):
             name = exchange.caller.name
-            seconds[name] += self._tickets.view(queued).gpu_seconds if ticket in running else 0.0
-            waiting[name] += ticket not in running and not queued.receipt
+            seconds[name] += self._tickets.view(submission).gpu_seconds if ticket in running else 0.0
+            waiting[name] += ticket not in running and not submission.receipt
         total = sum(seconds.values()) or 1.0
         busiest_first = sorted(seconds.items(), key=lambda item: (-item[1], -waiting[item[0]]))
         return [

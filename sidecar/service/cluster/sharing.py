@@ -40,7 +40,7 @@ class Cluster:
         self._views = driver.views
         self._untold_spends: dict[Account, float] = {}
         self._untold_quotas: set[Account] = set()
-        self._claims: Counter[Account] = Counter()  # of requests that are yet to be judged
+        self._reservations: Counter[Account] = Counter()  # of requests that are yet to be judged
         self._write_now = asyncio.Event()
         self._next_write = asyncio.Event()  # set when it is done
         self._epoch = ""
@@ -68,13 +68,13 @@ class Cluster:
             self._write_now.set()
             await event_or_timeout(self._next_write, TIMEOUT)
 
-    async def claim(self, reservations: Mapping[Account, int]) -> None:
-        """Claim a request's share of its quotas, and learn of every claim that came before."""
-        self._claims.update(reservations)
+    async def reserve(self, reservations: Mapping[Account, int]) -> None:
+        """Reserve a request's share of its quotas, and learn of every reservation that came before."""
+        self._reservations.update(reservations)
         try:
             await self.flush()
         finally:
-            self._claims -= Counter(reservations)
+            self._reservations -= Counter(reservations)
             self._untold_quotas.update(reservations)
 
     def _go_on_alone(self, error: BaseException) -> None:
@@ -144,9 +144,9 @@ class Cluster:
     async def _write(self, spends: Spends) -> None:
         day = self._views.quota_day()
         counts = {}
-        for account in (*self._claims, *islice(self._untold_quotas, PAGE)):
+        for account in (*self._reservations, *islice(self._untold_quotas, PAGE)):
             used, pending = self._views.quota_count(account)
-            counts[account] = QuotaCount(used, pending + self._claims[account])
+            counts[account] = QuotaCount(used, pending + self._reservations[account])
         self._untold_quotas.difference_update(counts)
         this_write = self._next_write
         self._next_write = asyncio.Event()
