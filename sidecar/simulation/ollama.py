@@ -46,11 +46,13 @@ class SimulatedOllama:
             case "/":
                 return web.Response(text="Ollama is running")
             case "/api/version":
-                return web.json_response({"version": "0.24.0"})
+                return web.json_response({"version": "0.33.0" if self.engine.profile.has_llama_server else "0.24.0"})
             case "/api/tags":
                 return web.json_response({"models": [self._model(name) for name in self.models]})
             case "/api/ps":
-                return web.json_response({"models": [self._model(name) for name in self.engine.runners]})
+                loaded = self.engine.listed().items()
+                models = [self._model(name) | {"context_length": runner.context} for name, runner in loaded]
+                return web.json_response({"models": models})
             case "/api/show":
                 asked = json.loads(await request.read())
                 return self._show(parse_model(asked.get("model") or asked.get("name", "")).name)
@@ -63,7 +65,7 @@ class SimulatedOllama:
             return None
         options = (body.get("options") if route.native else None) or {}
         cap = body.get(route.cap) if route.cap else options.get("num_predict")
-        prompt = "".join(json.dumps(body[field]).rstrip('"]') for field in route.prompt if field in body)
+        prompt = "".join(json.dumps(body[field]).rstrip('"]') for field in ("tools", *route.prompt) if field in body)
         tokens = 0 if route.kind is Kind.EMBEDS else max(cap or DEFAULT_TOKENS, 1)
         unloads = route.native and body.get("keep_alive") == 0
         return Job(modelfile.weights, prompt, tokens, options.get("num_ctx") or modelfile.num_ctx, unloads)

@@ -7,6 +7,7 @@ import asyncio
 import json
 import sys
 from functools import cache
+from types import SimpleNamespace
 
 import uvloop
 from aiohttp import web
@@ -18,7 +19,7 @@ from sidecar.simulation.ollama import CHAT_MODEL, SimulatedOllama
 
 JOB = Job(CHAT_MODEL, "x" * 100, 8, load_seconds=1e-5, prompt_seconds=1e-5, output_seconds=1e-5)
 OLLAMA = SimulatedOllama(Profile())
-OLLAMA.engine.runners[CHAT_MODEL] = None
+OLLAMA.engine.runners[CHAT_MODEL] = SimpleNamespace(context=4096)
 
 
 @cache

@@ -61,6 +61,7 @@ class Result:
     caller: str
     tokens: int
     arrived: float
+    streams: bool = False
     # As the client saw it.
     status: int | None = None
     headers: dict = field(default_factory=dict)
@@ -80,7 +81,7 @@ class Result:
     @property
     def own_seconds(self):
         """What the simulated GPU really spent on it."""
-        return self.job.prompt_seconds + self.job.output_seconds
+        return self.job.copy_seconds + self.job.prompt_seconds + self.job.output_seconds
 
     @property
     def wait(self):
@@ -89,13 +90,13 @@ class Result:
 
 
 class Gpu(SimulatedOllama):
-    """It has the models a, b and c, of which it holds one at a time, and the embedder."""
+    """It has the models a to f, of which it holds one unless its profile says more, and the embedder."""
 
     def __init__(self, world, host, profile):
         super().__init__(profile)
         self.tokens_in_a_chunk = 128
         self.models = {EMBEDDER: Modelfile(EMBEDDER)}
-        for model in "abc":
+        for model in "abcdef":
             self.models[f"{model}:latest"] = Modelfile(f"{model}:latest")
             # Only Ollama's own API can ask for a context. The others need a variant of the model.
             self.models |= {f"{model}:{size}": Modelfile(f"{model}:latest", size) for size in CONTEXTS}
@@ -239,6 +240,7 @@ class World:
         self.results.append(result)
         path, body = self._request(tokens, prompt, model, **options)
         body["number"] = number
+        result.streams = body.get("stream", False)
         async with await self.post(path, body, caller, priority, weight, **{"X-Request-Id": str(number)}) as response:
             result.first_token, result.headers = now(), response.headers
             with suppress(aiohttp.ClientPayloadError):  # a broken answer has no status
@@ -247,16 +249,19 @@ class World:
         result.ended = now()
         return result
 
-    def _request(self, tokens, prompt, model, num_ctx=None, stream=True, capped=True, **more):
+    def _request(self, tokens, prompt, model, num_ctx=None, stream=True, capped=True, api=None, **more):
+        """`api` may also be "anthropic" or "openai", which stream if `stream` says so."""
+        api = api or self.api
         if not tokens:
             return "/api/embed", {"model": model, "input": prompt, **more}
         cap = tokens if capped else None
-        if self.api == "native":
-            options = {"num_predict": cap, "num_ctx": num_ctx}
+        if api == "native":
+            options = {"num_predict": cap} | ({"num_ctx": num_ctx} if num_ctx else {})
             return "/api/generate", {"model": model, "prompt": prompt, "stream": stream, "options": options, **more}
-        body = {"model": f"{model}:{num_ctx or 'latest'}", "prompt": prompt, "max_tokens": cap, **more}
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        return "/v1/completions", body | streaming if stream and self.api == "stream" else body
+        body = {"model": f"{model}:{num_ctx or 'latest'}", "stream": stream and api != "blind", "max_tokens": cap}
+        if api == "anthropic":
+            return "/v1/messages", body | {"system": prompt, "max_tokens": cap or 32_000} | more
+        return "/v1/completions", body | {"prompt": prompt, "stream_options": {"include_usage": True}} | more
 
     async def agent(self, caller, turns, context_tokens=4000, gap=0.1, tokens=20, topic=None, growth=20, **options):
         """Sends a growing conversation, each request `gap` seconds after the last one ended."""
