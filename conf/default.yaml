@@ -27,13 +27,13 @@ rateLimiting:               # token buckets at the edge
 
 queue:                      # the leaky bucket in front of the GPU
   leakRate: auto            # as fast as the GPU finishes, or at most this many starts a second
-  slots: auto               # requests at once for each loaded model
+  slots: auto               # or at most this many requests at once for each loaded model
   capacity: 10000
   maxBytes: 1GB
   maxWait: null             # null: hold for as long as the client stays
   maxRun: null              # null: an answer may take as long as it needs
   keepAliveAfter: 25s       # null: never send fillers
-  maxTurn: 60s              # the longest a caller keeps a warm GPU while another busy caller waits
+  maxTurn: auto             # or the longest a caller keeps a warm GPU while another busy caller waits
 
 auth:
   keys: []                  # `ollama-sidecar keygen NAME` prints an entry; with any listed, a key is required

@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> None:
         f"slots: {queue.slots or 'found for each model'}",
         f"capacity: {queue.capacity:,} requests or {queue.max_bytes / (1 << 20):,.0f} MB",
         f"longest wait: {'as long as the client stays' if queue.max_wait is None else f'{queue.max_wait:g} s'}",
-        f"longest turn: {queue.max_turn:g} s",
+        f"longest turn: {'as long as it pays' if queue.max_turn is None else f'{queue.max_turn:g} s'}",
         sep="\n  ",
     )
     print(f"Keys: {keys:,}, and one is required." if keys else "Keys: none, so anyone who can connect is served.")

@@ -99,8 +99,6 @@ def first_config(ollama: Ollama, upstream: Address) -> str:
         *([] if ollama.checks_host else ['  allowedHosts: ["*"]  # Ollama accepted any host name at this address']),
         "upstream:",
         f"  url: http://{upstream}",
-        "queue:",
-        f"  slots: {ollama.slots}  # as OLLAMA_NUM_PARALLEL" if ollama.slots else "  slots: auto",
     ]
     return "\n".join(lines) + "\n"
 
@@ -118,7 +116,7 @@ def disagreements(config: Path, ollama: Ollama, upstream: Address) -> Iterator[s
         yield f"The service does not use its addresses. For `check` and `--config` to agree, set {addresses}."
     if not (ollama.checks_host or settings.auth.keys or "*" in settings.server.allowed_hosts):
         yield 'Ollama accepted any host name; the sidecar refuses those not in server.allowedHosts. ["*"] accepts all.'
-    if ollama.slots and settings.queue.slots not in (None, ollama.slots):
+    if ollama.slots and settings.queue.slots and settings.queue.slots < ollama.slots:
         yield f"Its queue.slots is {settings.queue.slots}, but OLLAMA_NUM_PARALLEL is {ollama.slots}."
 
 

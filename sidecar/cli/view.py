@@ -71,7 +71,8 @@ def _requests(status: Json, most: int, console: Console) -> list[Text]:
     rows = [_request(r, "run", "", f"{r['state']} {duration(r['runningMs'] / 1000)}", "green") for r in running]
     for r in waiting:
         style = "" if r["reason"] in ("other callers", "own requests") else "yellow"
-        rows.append(_request(r, str(r["position"]), f"~{duration(r['estimatedWaitMs'] / 1000)}", r["reason"], style))
+        starts = "unknown" if r["estimatedWaitMs"] is None else f"~{duration(r['estimatedWaitMs'] / 1000)}"
+        rows.append(_request(r, str(r["position"]), starts, r["reason"], style))
     if not rows:
         return []
     lines = table(("#", "ID", "CALLER", "MODEL", "WAITED", "STARTS", "WHY"), rows, console, (0, 4, 5))

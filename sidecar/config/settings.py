@@ -78,7 +78,7 @@ class Queue:
     max_wait: Parsed[float | None, v.duration] = None
     max_run: Parsed[float | None, v.positive_duration] = None
     keep_alive_after: Parsed[float | None, v.positive_duration] = 25.0
-    max_turn: Parsed[float, v.duration] = _POLICY.max_turn
+    max_turn: Parsed[float | None, v.auto_or(v.duration)] = _POLICY.max_turn
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class Breaker:
 
 class Breakers:
     def __init__(self) -> None:
+        self.holds_while_away = True
         self.upstream: Breaker | None = None  # while it is away
         self._models: Recent[str, Breaker] = Recent(MOST_MODELS)  # those that failed last time
 
@@ -87,8 +88,12 @@ class Breakers:
     def have_failures(self) -> bool:
         return bool(self.upstream or self._models)
 
-    def of_model(self, weights: str) -> Breaker | None:
-        return self._models.get(weights)
+    def holding(self, weights: str, callers: Collection[str]) -> Breaker | None:
+        """The open breaker that holds these callers' requests for the model, if any."""
+        if self.upstream:
+            return self.upstream if self.holds_while_away else None
+        breaker = self._models.get(weights)
+        return breaker if breaker and breaker.holds(callers) else None
 
     def outages(self) -> tuple[Outage, ...]:
         if not self.have_failures:

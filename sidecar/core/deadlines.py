@@ -15,7 +15,7 @@ from sidecar.core.ticket import Ticket
 
 # Whom a breaker holds changes with every arrival, so while one has failures all tickets are checked this often.
 SWEEP_SECONDS = 0.25
-_WAITING_FOR_THE_GPU = (State.QUEUED, State.BACKING_OFF)
+_WAITING_FOR_THE_GPU = (State.QUEUED, State.BACKING_OFF, State.SENT_AHEAD)
 
 
 class Deadlines:
@@ -53,6 +53,9 @@ class Deadlines:
             overdue = self._sweep(tickets, most, now)
         while len(overdue) < most and self._tickets and self._tickets.first_rank() <= now:
             ticket = self._tickets.pop()
+            if ticket.state is State.SENT_AHEAD and not self._dispatcher.gpu.is_full(ticket.entry.runner.weights):
+                self._tickets.put(ticket, now + SWEEP_SECONDS)  # it may be running
+                continue
             is_past_max_wait = self._max_wait_due(ticket) <= now
             overdue[ticket] = Denial(DenialReason.MAX_WAIT if is_past_max_wait else DenialReason.FALLBACK_DUE)
         return overdue
@@ -67,7 +70,7 @@ class Deadlines:
         fallback = ticket.target.fallback
         if not fallback or ticket.state not in _WAITING_FOR_THE_GPU:
             return inf
-        if not ticket.wait.own_limit and ticket.forecast > fallback.after_wait:
+        if not ticket.wait.own_limit and (ticket.forecast or 0.0) > fallback.after_wait:
             return ticket.since
         return ticket.since + fallback.after_wait - (ticket.wait.total - ticket.wait.own_limit)
 
@@ -79,9 +82,9 @@ class Deadlines:
                 continue
             weights = ticket.target.runner.weights
             if weights not in breakers:
-                breakers[weights] = self._dispatcher.breaker_on(weights)
+                breakers[weights] = self._dispatcher.chooser.breaker_on(weights)
             breaker = breakers[weights]
-            if breaker and ticket.state in _WAITING_FOR_THE_GPU:
+            if breaker and ticket.state in (State.QUEUED, State.BACKING_OFF):
                 denial = self._outage_denial(ticket, breaker, now)
                 if denial:
                     overdue[ticket] = denial

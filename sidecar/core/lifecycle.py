@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from sidecar.containers.ranking import Ranking
 from sidecar.containers.room import Room
+from sidecar.core.choice import Start
 from sidecar.core.deadlines import Deadlines
-from sidecar.core.dispatcher import Choice, Dispatcher
+from sidecar.core.dispatcher import Dispatcher
 from sidecar.core.limits.bill import Bill
 from sidecar.core.limits.debtors import Debtors
 from sidecar.core.limits.quotas import Quotas
@@ -45,14 +46,15 @@ class Lifecycle:
             self._start_elsewhere(ticket, now)
             return
         self._dispatcher.join(ticket, ticket.target.runner, now)
-        choice = self._dispatcher.choose_alone(ticket, now)
-        if choice:
-            self.start(ticket, choice, now)
+        start = self._dispatcher.chooser.choose_alone(ticket, now)
+        if start:
+            self.start(start, now)
         else:
             self.move(ticket, State.QUEUED, now)
 
-    def start(self, ticket: Ticket, choice: Choice, now: float) -> None:
+    def start(self, start: Start, now: float) -> None:
         """Start it, unless the requests before it have used more than the guesses on which it was admitted."""
+        ticket = start.ticket
         denial = self._quotas.denial(ticket.bill)
         debt = self._rate_limits.debt(ticket.bill, now)
         if denial:
@@ -61,14 +63,14 @@ class Lifecycle:
             self.move(ticket, State.IN_DEBT, now)
             self.debtors.add(ticket.bill, ticket.entry.runner.weights, ticket.request.priority, debt, now)
         else:
-            self._run(ticket, now)
-            ticket.attempt = self._dispatcher.start(ticket, choice, now)
+            has_slot = self._dispatcher.gpu.free_slots(ticket.entry.runner.weights) > 0
+            self._send(ticket, State.RUNNING if has_slot else State.SENT_AHEAD, now)
+            ticket.attempt = self._dispatcher.start(start, now)
 
     def recall(self, ticket: Ticket, now: float) -> None:
         assert ticket.attempt
         if not ticket.attempt.is_spare:
             ticket.interruptions += 1
-        ticket.was_recalled = True
         self.take_back(ticket, State.QUEUED, now)
         self.decided.append(ticket.id)
 
@@ -91,6 +93,13 @@ class Lifecycle:
         if attempt and attempt.ended is None:
             self._dispatcher.stop(attempt, is_whole, now)
             ticket.evicted |= bool(attempt.load and attempt.load.evicts)
+            self.follow_promotions(now)
+
+    def follow_promotions(self, now: float) -> None:
+        """Due after anything that may have given a spare a slot."""
+        promoted = self._dispatcher.gpu.promoted
+        while promoted:
+            self.move(promoted.pop().ticket, State.RUNNING, now)
 
     def deny(self, ticket: Ticket, denial: Denial, now: float) -> None:
         if ticket.state in (State.HELD, State.IN_DEBT):
@@ -109,8 +118,8 @@ class Lifecycle:
         ticket.target = target
 
     def leave_target(self, ticket: Ticket, now: float) -> None:
-        if ticket in self._dispatcher.order:
-            self._dispatcher.leave(ticket, ticket.attempt.gpu_seconds if ticket.attempt else 0.0, now)
+        if ticket in self._dispatcher.orders:
+            self._dispatcher.leave(ticket, ticket.attempt.seconds if ticket.attempt else 0.0, now)
 
     def replace_bill(self, ticket: Ticket, bill: Bill, now: float) -> None:
         self.settle(ticket, None, now)
@@ -132,7 +141,8 @@ class Lifecycle:
 
     def move(self, ticket: Ticket, state: State, now: float) -> None:
         before = ticket.state
-        wait = self.wait(ticket, now)
+        is_same_attempt = before is State.SENT_AHEAD and state is State.RUNNING  # whose wait is added at its end
+        wait = ticket.wait if is_same_attempt else self.wait(ticket, now)
         ticket.move(state, now)
         ticket.wait = wait
 
@@ -161,10 +171,10 @@ class Lifecycle:
         if denial:
             self.deny(ticket, denial, now)
         else:
-            self._run(ticket, now)
+            self._send(ticket, State.RUNNING, now)
 
-    def _run(self, ticket: Ticket, now: float) -> None:
-        self.move(ticket, State.RUNNING, now)
+    def _send(self, ticket: Ticket, state: State, now: float) -> None:
+        self.move(ticket, state, now)
         self.decided.append(ticket.id)
 
     # Queries
@@ -179,13 +189,15 @@ class Lifecycle:
         return (ticket for ticket in self.tickets.values() if ticket.state in WAITING)
 
     def wait(self, ticket: Ticket, now: float) -> Wait:
-        """All its time outside attempts so far."""
+        """All its time without a slot so far."""
+        attempt = ticket.attempt
+        if attempt and ticket.state in (State.RUNNING, State.SENT_AHEAD):
+            has_waited = attempt.is_spare or attempt.started > attempt.sent
+            return ticket.wait.plus(attempt.wait_inside(now)) if has_waited else ticket.wait
         seconds = now - ticket.since
         if not seconds:
             return ticket.wait
         match ticket.state:
-            case State.RUNNING if ticket.attempt:
-                return ticket.wait.plus(ticket.attempt.wait_inside(now))
             case State.QUEUED:
                 return ticket.wait.plus(self._dispatcher.holds.wait(ticket, now))
             case State.HELD | State.IN_DEBT:

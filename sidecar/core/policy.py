@@ -47,7 +47,7 @@ class Policy(NamedTuple):
     capacity: int = 10_000
     max_bytes: float = inf
     max_wait: float | None = None
-    max_turn: float = 60.0
+    max_turn: float | None = None
     outage_wait: float = 60.0
     rate_limits: tuple[RateLimit, ...] = ()
     quotas: tuple[Quota, ...] = ()

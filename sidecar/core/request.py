@@ -1,5 +1,6 @@
 """What the scheduler is told about a request: what it asks, where it is to run, and what it used."""
 
+from bisect import bisect
 from enum import IntEnum
 from typing import NamedTuple, NewType
 
@@ -9,6 +10,9 @@ from sidecar.core.policy import Account
 
 # Of English prose. It stands in wherever nothing better has been seen.
 BYTES_PER_TOKEN = 4.2
+
+# Prompts are compared at these lengths in bytes, each 6% more than the last, up to a megabyte.
+PREFIX_LENGTHS = [round(512 * 1.06**step) for step in range(132)]
 
 # How the scheduler knows a request. They count up, so the lower one arrived first.
 TicketId = NewType("TicketId", int)
@@ -25,7 +29,18 @@ class Work(Struct, frozen=True):
 
     prompt_bytes: int = 0
     max_tokens: int | None = None  # 0 for an embedding, None for no cap
-    prefix_checksums: tuple[int, ...] = ()  # of ever longer beginnings of the prompt
+    prefix_checksums: tuple[int, ...] = ()  # of the prompt's beginning, at each of PREFIX_LENGTHS
+    has_tools: bool = False  # so a stream may be silent while the model writes a call
+
+    def bytes_shared_with(self, other: "Work") -> int:
+        """How much of their prompts' beginning is the same, rounded down to one of PREFIX_LENGTHS."""
+        ours = self.prefix_checksums
+        theirs = other.prefix_checksums
+        if not ours or not theirs:
+            return 0
+        # Each checksum includes those before it, so all are different from the first one that is.
+        same = bisect(range(min(len(ours), len(theirs))), False, key=lambda index: ours[index] != theirs[index])
+        return PREFIX_LENGTHS[same - 1] if same else 0
 
 
 class Request(Struct, frozen=True):
@@ -36,6 +51,7 @@ class Request(Struct, frozen=True):
     weight: float = 1.0
     streams: bool = False
     unloads: bool = False  # it asks for its model to be unloaded afterwards
+    kind: int = 0  # the same for like requests, such as the items of one batch
     caller_name: str = ""  # the caller, as people read it
 
 
@@ -69,7 +85,7 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int = 0
     output_tokens: int = 0
     estimated: bool = False
-    streamed: bool = False
+    streamed: bool = False  # token by token, so its first byte came when generation began
     load_seconds: float | None = None
     prompt_seconds: float | None = None
     output_seconds: float | None = None

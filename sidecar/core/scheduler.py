@@ -3,14 +3,13 @@
 Every call takes `now`. After any event, `step` makes the decisions that are due and says when to call it again.
 """
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from itertools import count
 from math import inf
 
 from msgspec.structs import replace
 
 from sidecar.core.dispatcher import Dispatcher
-from sidecar.core.forecast.wait import Forecaster
 from sidecar.core.lifecycle import Lifecycle
 from sidecar.core.limits.bill import Bill
 from sidecar.core.limits.late_spends import LateSpends
@@ -32,11 +31,10 @@ class Scheduler:
         self._late_spends = LateSpends(self._rate_limits)
         self._quotas = Quotas()
         self._dispatcher = dispatcher = Dispatcher()
-        self._forecaster = Forecaster(dispatcher.order, dispatcher.gpu, dispatcher.costs, dispatcher.turns)
         self._lifecycle = Lifecycle(dispatcher, self._rate_limits, self._quotas)
         self._tickets = self._lifecycle.tickets
         self._ids = map(TicketId, count(1))
-        self.views = Views(self._lifecycle, dispatcher, self._forecaster, self._rate_limits, self._quotas)
+        self.views = Views(self._lifecycle, dispatcher, self._rate_limits, self._quotas)
         if policy.shares_limits:
             self._rate_limits.spends = {}
             self._quotas.changed = set()
@@ -66,7 +64,8 @@ class Scheduler:
         """The upstream's answer is going to the client, so the ticket is no longer recalled. Harmless when repeated."""
         attempt = self._tickets[id].attempt
         if attempt and attempt.answered is None:  # not after `failed`
-            self._dispatcher.gpu.answered(attempt, now)
+            self._dispatcher.gpu.answered(attempt, False, now)
+            self._lifecycle.follow_promotions(now)
             if self._dispatcher.breakers.have_failures:
                 self._dispatcher.breakers.model_answered(attempt.runner.weights)
                 self.upstream_is_back()
@@ -76,7 +75,8 @@ class Scheduler:
         attempt = self._tickets[id].attempt
         if not attempt:
             return
-        self._dispatcher.gpu.answered(attempt, now)
+        self._dispatcher.gpu.answered(attempt, True, now)
+        self._lifecycle.follow_promotions(now)
         if is_away:
             self.upstream_is_away(cause, now)
         else:
@@ -121,8 +121,10 @@ class Scheduler:
         ticket = self._tickets[id]
         if usage:
             self._lifecycle.stop_attempt(ticket, usage.whole, now)
+            if usage.whole and ticket.attempt:
+                self._dispatcher.learn(ticket.attempt, usage, now)
+                self._lifecycle.follow_promotions(now)
             self._lifecycle.move(ticket, State.DONE, now)
-            self._learn(ticket, usage)
         else:
             self._lifecycle.take_back(ticket, State.DONE, now)
         self._lifecycle.settle(ticket, usage.prompt_tokens + usage.output_tokens if usage else None, now)
@@ -137,9 +139,13 @@ class Scheduler:
     def models_installed(self, weights: Set[str]) -> None:
         self._dispatcher.gpu.residency.installed = frozenset(weights)
 
-    def models_loaded(self, weights: Set[str] | None, now: float) -> None:
-        """None if the upstream does not say."""
-        self._dispatcher.gpu.observe(weights, now)
+    def models_loaded(self, contexts: Mapping[str, int] | None, now: float) -> None:
+        """The length of context that each of the weights is loaded with, or 0. None if the upstream does not say."""
+        self._dispatcher.gpu.observe(contexts, now)
+
+    def upstream_stops_reading(self, does: bool) -> None:
+        """Whether it gives up a prompt when the client leaves, or reads it to its end."""
+        self._dispatcher.gpu.stops_reading = does
 
     def model_unloaded(self, weights: str, request: Request, now: float) -> None:
         self._dispatcher.gpu.residency.unload(weights, request, now)
@@ -187,7 +193,7 @@ class Scheduler:
     def step(self, now: float) -> Step:
         lifecycle = self._lifecycle
         deadline = inf
-        if lifecycle.room or self._dispatcher.breakers.have_failures:
+        if lifecycle.room or self._dispatcher.breakers.have_failures or self._dispatcher.gpu.residency.pending:
             deadline = self._dispatch(now)
             if deadline > now and self._turn_away(now):
                 deadline = now  # those who left may have been in somebody's way
@@ -196,7 +202,7 @@ class Scheduler:
             tickets=tuple(lifecycle.decided),
             deadline=deadline,
             outages=self._dispatcher.breakers.outages(),
-            models_may_have_changed=self._dispatcher.gpu.take_doubt(),
+            models_may_have_changed=self._dispatcher.gpu.take_wish_to_poll(),
             has_limit_changes=bool(self._rate_limits.spends or self._quotas.changed),
         )
         lifecycle.decided.clear()
@@ -206,17 +212,14 @@ class Scheduler:
         """Start whatever can start, and say when more might."""
         for _ in range(DECISIONS_IN_A_STEP):
             self._lifecycle.queue_those_due(now)
-            if not self._dispatcher.order.backlogged:
-                return inf
-            choice = self._dispatcher.choose(now)
+            choice = self._dispatcher.chooser.choose(now)
             self._dispatcher.abide_by(choice, now)
-            if choice.start:
-                self._lifecycle.start(choice.start, choice, now)
-            elif choice.recall:
-                for attempt in choice.recall:
-                    self._lifecycle.recall(attempt.ticket, now)
-            else:
+            if not choice.changes_something:
                 return choice.choose_again_at
+            if choice.start:
+                self._lifecycle.start(choice.start, now)
+            for attempt in sorted(choice.recall, key=lambda attempt: not attempt.is_spare):  # before they get a slot
+                self._lifecycle.recall(attempt.ticket, now)
         return now
 
     def _turn_away(self, now: float) -> bool:
@@ -224,12 +227,12 @@ class Scheduler:
         lifecycle = self._lifecycle
         overdue = lifecycle.deadlines.take_overdue(self._tickets.values(), DECISIONS_IN_A_STEP, now)
         for ticket, denial in overdue.items():
-            lifecycle.deny(ticket, replace(denial, retry_after=self.views.forecast(ticket.id, now)), now)
+            lifecycle.deny(ticket, replace(denial, retry_after=self.views.forecast(ticket.id, now) or 0.0), now)
         for denied in range(len(overdue), DECISIONS_IN_A_STEP):
             surplus = lifecycle.room.surplus(self._policy.capacity, self._policy.max_bytes)
             if not surplus:
                 return denied > 0
-            lifecycle.deny(surplus, Denial(DenialReason.FULL, surplus.forecast), now)
+            lifecycle.deny(surplus, Denial(DenialReason.FULL, surplus.forecast or 0.0), now)
         return True
 
     def _admit_or_deny(self, ticket: Ticket, now: float) -> None:
@@ -242,12 +245,3 @@ class Scheduler:
     def _bill_anew(self, ticket: Ticket, now: float) -> None:
         tokens = self.views.tokens(ticket.request, ticket.target)
         self._lifecycle.replace_bill(ticket, Bill(ticket.id, ticket.target, tokens), now)
-
-    def _learn(self, ticket: Ticket, usage: Usage) -> None:
-        if not ticket.attempt:
-            return
-        if usage.whole:
-            self._dispatcher.learn(ticket.attempt, usage)
-        oldest = next(self._lifecycle.waiting(), None) if self._lifecycle.room else None
-        if oldest and oldest in self._dispatcher.order:
-            self._forecaster.learn(ticket, ticket.attempt.gpu_seconds, oldest.entry.at)

@@ -18,6 +18,7 @@ class State(Enum):
     QUEUED = auto()  # for the GPU
     IN_DEBT = auto()  # its caller's token budget is overdrawn
     BACKING_OFF = auto()  # after an attempt that failed
+    SENT_AHEAD = auto()  # as a spare: inside the upstream, and not known to have a slot
     RUNNING = auto()  # an attempt is under way
     DELIVERING = auto()  # the upstream has finished, and the client is still reading
     DONE = auto()
@@ -28,6 +29,7 @@ class WaitReason(StrEnum):
     OWN_REQUESTS = "own requests"
     OTHER_CALLERS = "other callers"
     ANOTHER_MODEL = "another model"
+    OTHER_OPTIONS = "other options"
     MODEL_LOAD = "model load"
     WARM_TURN = "warm turn"
     LEAK_RATE = "leak rate"
@@ -80,7 +82,7 @@ class BucketReading(Struct, frozen=True):
 
 class TicketView(Struct, frozen=True):
     depth: int  # how many were waiting when it arrived
-    forecast: float  # the wait that it was promised then
+    forecast: float | None  # the wait that it was promised then; None in an outage
     wait: Wait
     buckets: tuple[BucketReading, ...]
     gpu_seconds: float = 0.0
@@ -88,11 +90,11 @@ class TicketView(Struct, frozen=True):
     load_payer: Request | None = None  # another caller's request, which unloaded the model and pays for that load
     wasted_seconds: float = 0.0  # GPU time of the attempts that were given up
     interruptions: int = 0
+    reread_seconds: float = 0.0  # spent on text that had been cached, until somebody else took the slot
     evicted: bool = False  # it pushed out another model, or the same one with other options
 
 
 class Phase(StrEnum):
-    SENT_AHEAD = "sent ahead"
     LOADING = "loading"
     WORKING = "working"
     ANSWERING = "answering"
@@ -109,6 +111,7 @@ class Obstacle(Struct, frozen=True):
 
     reason: WaitReason
     rule: str = ""  # of its own limit
+    is_sent_ahead: bool = False
 
 
 class Outage(Struct, frozen=True):

@@ -1,22 +1,27 @@
 """A request while the scheduler has it, its attempts, and the moves that it may make."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from sidecar.core.limits.bill import Bill
 from sidecar.core.request import Request, Runner, Target, TicketId, Usage
 from sidecar.core.snapshot import Denial, State, Wait
 
+_STARTS = (State.RUNNING, State.SENT_AHEAD, State.IN_DEBT)
+_GIVES_UP = (State.UNPLACED, State.DONE)
 MOVES = {
-    State.UNPLACED: (State.RUNNING, State.QUEUED, State.HELD, State.IN_DEBT, State.DONE),
-    State.HELD: (State.QUEUED, State.RUNNING, State.IN_DEBT, State.UNPLACED, State.DONE),
-    State.QUEUED: (State.RUNNING, State.IN_DEBT, State.UNPLACED, State.DONE),
-    State.IN_DEBT: (State.QUEUED, State.UNPLACED, State.DONE),
-    State.BACKING_OFF: (State.QUEUED, State.UNPLACED, State.DONE),
-    State.RUNNING: (State.DONE, State.DELIVERING, State.QUEUED, State.BACKING_OFF, State.UNPLACED),
+    State.UNPLACED: (*_STARTS, State.QUEUED, State.HELD, State.DONE),
+    State.HELD: (*_STARTS, State.QUEUED, *_GIVES_UP),
+    State.QUEUED: (*_STARTS, *_GIVES_UP),
+    State.IN_DEBT: (State.QUEUED, *_GIVES_UP),
+    State.BACKING_OFF: (State.QUEUED, *_GIVES_UP),
+    State.SENT_AHEAD: (State.RUNNING, State.QUEUED, *_GIVES_UP),
+    State.RUNNING: (*_GIVES_UP, State.DELIVERING, State.QUEUED, State.BACKING_OFF),
     State.DELIVERING: (State.DONE,),
     State.DONE: (),
 }
-WAITING = (State.QUEUED, State.HELD, State.IN_DEBT, State.BACKING_OFF)
+WAITING = (State.QUEUED, State.SENT_AHEAD, State.HELD, State.IN_DEBT, State.BACKING_OFF)
 
 
 class IllegalMove(Exception):
@@ -45,7 +50,7 @@ class Ticket(Struct, eq=False):
     bill: Bill
     since: float  # of its state
     state: State = State.UNPLACED
-    forecast: float = 0.0
+    forecast: float | None = 0.0
     denial: Denial | None = None
     entry: Entry = _NO_ENTRY
     attempt: "Attempt | None" = None  # on this GPU: the one under way, or the one that was delivered
@@ -55,7 +60,6 @@ class Ticket(Struct, eq=False):
     excused_wait: float = 0.0  # it does not count towards `max_wait`
     wasted_seconds: float = 0.0
     interruptions: int = 0
-    was_recalled: bool = False
     evicted: bool = False
 
     def move(self, state: State, now: float) -> None:
@@ -68,9 +72,18 @@ class Ticket(Struct, eq=False):
 class Load(Struct, eq=False):
     """The loading of a model, which one attempt set off."""
 
-    began: float
+    began: float  # once the models in its way had gone
     evicts: bool  # it pushed out another model, or the same one with other options
-    payer: Request | None  # another caller's request that made it needful, by unloading the model
+    payer: Request | None = None  # another caller's request that made it needful, by unloading the model
+    is_certain: bool = True  # otherwise the options may turn out to be those that are loaded
+
+
+class Rank(NamedTuple):
+    """Where a ticket stands in its model's fair order. Lower goes first."""
+
+    precedence: float
+    flow_count: float
+    ticket: TicketId
 
 
 class Attempt(Struct, eq=False):
@@ -78,22 +91,26 @@ class Attempt(Struct, eq=False):
 
     ticket: Ticket
     runner: Runner
+    rank: Rank  # with which it was chosen
     sent: float
     started: float  # when it got a slot, which for a spare is after it was sent
-    concurrency: int  # requests inside the upstream for its runner when it was sent, itself included
-    own_share: float  # of the requests before it in there, the part that were its caller's
-    is_spare: bool  # sent ahead, to wait inside the upstream
-    is_aged: bool  # it goes because its lane was passed over for so long
-    is_warm: bool  # its prompt was the last one that its slot saw
+    concurrency: int  # requests inside the upstream for its model when it was sent, itself included
+    own_share: float  # of the requests that it found in its way, the part that were its caller's
+    was_spare: bool
     includes_others_work: bool  # so its duration says little of its own cost
+    is_spare: bool = True  # sent ahead, and not known to have a slot
     load: Load | None = None  # that it set off
     awaited_load: Load | None = None  # that another had set off
-    expected_seconds: float = 0.0  # charged in advance
-    share_at_start: float = 0.0
-    gpu_seconds: float = 0.0  # once it has ended
-    load_seconds: float = 0.0
     answered: float | None = None  # the upstream's first byte, or its failure
     ended: float | None = None
+
+    # Seconds of its model, which the attempts that have its slots share evenly.
+    expected_seconds: float = 0.0  # charged in advance
+    seconds: float = 0.0  # once it has ended
+    load_seconds: float = 0.0
+    reread_seconds: float = 0.0
+    gpu_share: float = 1.0  # less, if other models ran beside it
+    shares_at_start: tuple[float, float] = (0.0, 0.0)  # of its model's clock, and of the GPU's
 
     def generation_seconds(self, usage: Usage) -> float | None:
         """How long it spent generating, where that can be told apart from the rest."""
@@ -109,9 +126,11 @@ class Attempt(Struct, eq=False):
         assert self.ended is not None
         return self.ended - self.started
 
+    @property
+    def gpu_seconds(self) -> float:
+        return self.seconds * self.gpu_share
+
     def wait_inside(self, now: float) -> Wait:
-        """Its wait as a spare. Only a stream shows that it was waiting; any other may have been generating."""
-        if not self.ticket.request.streams:
-            return Wait()
+        """Its wait inside the upstream, for a slot or for another model to go."""
         seconds = (now if self.is_spare else self.started) - self.sent
         return Wait(own_requests=seconds * self.own_share, other_callers=seconds * (1 - self.own_share))

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from sidecar.core.dispatcher import Dispatcher
 from sidecar.core.forecast.order import FrozenOrder
 from sidecar.core.forecast.wait import Forecaster
+from sidecar.core.gpu.occupancy import callers_of
+from sidecar.core.gpu.residency import Need
 from sidecar.core.lifecycle import Lifecycle
 from sidecar.core.limits.bill import Bill
 from sidecar.core.limits.quotas import Quotas
 from sidecar.core.limits.rate_limits import RateLimits
 from sidecar.core.policy import TOKENS, Account
-from sidecar.core.queue.fair_order import lane_of
+from sidecar.core.queue.lanes import lane_of
 from sidecar.core.request import Request, Runner, Target, TicketId
 from sidecar.core.snapshot import (
     AttemptView,
@@ -39,7 +41,6 @@ class Views:
         self,
         lifecycle: Lifecycle,
         dispatcher: Dispatcher,
-        forecaster: Forecaster,
         rate_limits: RateLimits,
         quotas: Quotas,
     ) -> None:
@@ -47,7 +48,7 @@ class Views:
         self._tickets = lifecycle.tickets
         self._dispatcher = dispatcher
         self._gpu = dispatcher.gpu
-        self._forecaster = forecaster
+        self._forecaster = Forecaster(dispatcher)
         self._rate_limits = rate_limits
         self._quotas = quotas
 
@@ -57,7 +58,7 @@ class Views:
         room = self._lifecycle.room
         oldest = next(self._lifecycle.waiting(), None) if room else None
         known = {*self._gpu.residency.installed, *self._gpu.residency.loaded}
-        slots = {weights: self._gpu.slot_count(Runner(weights)) for weights in known}
+        slots = {weights: self._gpu.slot_count(weights) for weights in known}
         return Snapshot(
             waiting=len(room),
             waiting_bytes=room.bytes,
@@ -65,13 +66,13 @@ class Views:
             oldest_wait=self._lifecycle.wait(oldest, now).total if oldest else 0.0,
             busy_seconds=self._gpu.busy_seconds(now),
             paused_seconds=self._dispatcher.turns.paused_seconds,
-            is_loading=self._gpu.residency.loading is not None,
+            is_loading=self._gpu.residency.pending is not None,
             slots=MappingProxyType(slots),
             outages=self._dispatcher.breakers.outages(),
         )
 
-    def order(self) -> FrozenOrder:
-        return FrozenOrder(self._dispatcher.order, self._dispatcher.costs, self._dispatcher.leak_rate.interval)
+    def order(self, now: float) -> FrozenOrder:
+        return FrozenOrder(self._dispatcher, now)
 
     def running(self) -> tuple[TicketId, ...]:
         """Those that are running or being delivered, as they arrived."""
@@ -79,8 +80,8 @@ class Views:
 
     def is_loaded(self, runner: Runner) -> bool:
         residency = self._gpu.residency
-        is_settled = not residency.loading and not residency.needs_load(runner)
-        return is_settled and residency.loaded.get(runner.weights) == runner
+        is_settled = not residency.pending and not residency.is_unloading(runner.weights)
+        return is_settled and runner.weights in residency.loaded and residency.need(runner) is Need.NOTHING
 
     def is_upstream_away(self) -> bool:
         return self._dispatcher.breakers.upstream is not None
@@ -98,8 +99,11 @@ class Views:
 
     def is_waiting(self, id: TicketId) -> bool:
         """Here, or as a spare inside the upstream."""
-        ticket = self._tickets.get(id)
-        return bool(ticket and (ticket.state in WAITING or (ticket.attempt and ticket.attempt.is_spare)))
+        return self.state(id) in WAITING
+
+    def may_be_running(self, id: TicketId) -> bool:
+        """Whether it is a spare that may have found a slot without showing it."""
+        return self.state(id) is State.SENT_AHEAD and not self._gpu.is_full(self._tickets[id].entry.runner.weights)
 
     def wait(self, id: TicketId, now: float) -> Wait:
         return self._lifecycle.wait(self._tickets[id], now)
@@ -117,6 +121,7 @@ class Views:
             load_payer=attempt.load.payer if attempt and attempt.load else None,
             wasted_seconds=ticket.wasted_seconds,
             interruptions=ticket.interruptions,
+            reread_seconds=attempt.reread_seconds if attempt else 0.0,
             evicted=ticket.evicted,
         )
 
@@ -128,17 +133,15 @@ class Views:
         attempt = ticket.attempt
         if not attempt:  # on another server
             return AttemptView(Phase.WORKING, now - ticket.since)
-        if attempt.is_spare:
-            phase = Phase.SENT_AHEAD
-        elif attempt.answered is not None:
+        if attempt.answered is not None:
             phase = Phase.ANSWERING
         else:
-            phase = Phase.LOADING if attempt is self._gpu.residency.loading else Phase.WORKING
+            phase = Phase.LOADING if attempt is self._gpu.residency.pending else Phase.WORKING
         ended = now if attempt.ended is None else attempt.ended
         return AttemptView(phase, ended - attempt.started, attempt.expected_seconds)
 
     def obstacle(self, id: TicketId) -> Obstacle | None:
-        """None unless the ticket waits here."""
+        """None unless the ticket waits."""
         match self.state(id):
             case State.HELD:
                 unpaid = next(charge for charge in self._tickets[id].bill.charges if not charge.is_paid)
@@ -147,6 +150,8 @@ class Views:
                 return Obstacle(WaitReason.OWN_LIMIT, self._lifecycle.debtors.account_of(self._tickets[id].bill).rule)
             case State.BACKING_OFF:
                 return Obstacle(WaitReason.RETRY)
+            case State.SENT_AHEAD:
+                return Obstacle(self._reason_inside(self._tickets[id]), is_sent_ahead=True)
             case State.QUEUED:
                 return Obstacle(self._reason_in_queue(self._tickets[id]))
         return None
@@ -156,8 +161,8 @@ class Views:
         ticket = self._tickets[id]
         return self._dispatcher.costs.prompt_tokens(ticket.request.work, _weights(ticket.target))
 
-    def forecast(self, id: TicketId, now: float) -> float:
-        """The wait still to come."""
+    def forecast(self, id: TicketId, now: float) -> float | None:
+        """The wait still to come. None in an outage, when nobody can know."""
         return self._forecast(self._tickets[id], now) if self.state(id) in WAITING else 0.0
 
     # A request that has not been submitted
@@ -173,7 +178,7 @@ class Views:
         """What it would reserve of its quotas."""
         return Bill(_IMAGINED, target, self.tokens(request, target)).reservations
 
-    def forecast_for(self, request: Request, target: Target, now: float) -> float:
+    def forecast_for(self, request: Request, target: Target, now: float) -> float | None:
         bill = Bill(_IMAGINED, target, self.tokens(request, target))
         return self._forecast(Ticket(_IMAGINED, request, 0, target, bill, now), now)
 
@@ -200,19 +205,26 @@ class Views:
     def quota_use(self) -> Mapping[Account, float]:
         return MappingProxyType(dict(self._quotas.used))
 
-    def _forecast(self, ticket: Ticket, now: float) -> float:
+    def _forecast(self, ticket: Ticket, now: float) -> float | None:
         held = self._rate_limits.wait(ticket.bill, now)
         runner = ticket.target.runner
         if not runner:
             return held
-        order = self._dispatcher.order
+        if self._dispatcher.chooser.breaker_on(runner.weights):
+            return None
+        order = self._dispatcher.orders[runner.weights]
         if ticket not in order:  # as if its buckets let it in now
-            is_light = order.is_light(order.flow_for(ticket.request), now)
+            is_light = order.is_light(ticket.request, now)
             ticket = replace(ticket, entry=Entry(runner, now, is_light, lane_of(ticket.request.priority, is_light)))
         ahead = self._forecaster.ahead_of(ticket, now)
         leak_rate = self._dispatcher.leak_rate
         paced = max(0.0, leak_rate.next_start - now) + ahead.requests * leak_rate.interval
         return max(held, ahead.seconds, paced)
+
+    def _reason_inside(self, ticket: Ticket) -> WaitReason:
+        inside = self._gpu.inside(ticket.entry.runner.weights)
+        callers = set(callers_of(attempt for attempt in inside if attempt.ticket is not ticket))
+        return WaitReason.OWN_REQUESTS if callers == {ticket.request.caller} else WaitReason.OTHER_CALLERS
 
     def _reason_in_queue(self, ticket: Ticket) -> WaitReason:
         """The dispatcher's reason for the ticket's model, as it bears on this ticket."""
@@ -220,11 +232,13 @@ class Views:
         hold = self._dispatcher.holds.of(runner.weights)
         if not hold:
             return WaitReason.OTHER_CALLERS
-        if hold.runner not in (runner, None):
-            return WaitReason.ANOTHER_MODEL
+        if hold.reason is not WaitReason.UPSTREAM_AWAY and self._gpu.residency.need(runner) is Need.RELOAD:
+            return WaitReason.OTHER_OPTIONS
+        if hold.reason is WaitReason.ANOTHER_MODEL and self._gpu.residency.need(runner) is Need.NOTHING and hold.runner:
+            hold = replace(hold, reason=WaitReason.OTHER_CALLERS)  # only the head waits for a reload
         if hold.reason is not WaitReason.OTHER_CALLERS:
             return hold.reason
-        own_next = self._dispatcher.order.queue_for(ticket.request, runner.weights).waiting.first()
+        own_next = self._dispatcher.orders[runner.weights].queue_of(ticket).waiting.first()
         is_behind_its_own = own_next is not ticket or set(hold.callers) == {ticket.request.caller}
         return WaitReason.OWN_REQUESTS if is_behind_its_own else WaitReason.OTHER_CALLERS
 

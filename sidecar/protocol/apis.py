@@ -78,6 +78,8 @@ class Api(NamedTuple):
     filler: Callable[[str], bytes]
     prompt_count: bytes
     output_count: bytes
+    cached_counts: tuple[bytes, ...] = ()  # the parts of a prompt that `prompt_count` leaves out
+    call: bytes = b'"tool_calls":['  # the rest of its line is a tool call
     error_prefix: bytes = b""
     error_event: Callable[[int, str, str], Json] | None = None  # where a stream's differs from a body's
     continuations: tuple[bytes, ...] = ()  # an ending before one of these was only part of a tool call
@@ -122,6 +124,7 @@ OPENAI_RESPONSES = OPENAI._replace(
     endings=_field("type", "response.completed", "response.incomplete", "response.failed"),
     prompt_count=b"input_tokens",
     output_count=b"output_tokens",
+    call=rb'"delta":"{\"',
     error_prefix=b"event: error\ndata: ",
     error_event=_responses_error,
     record_lines=3,
@@ -131,6 +134,8 @@ OPENAI_RESPONSES = OPENAI._replace(
 ANTHROPIC = OPENAI_RESPONSES._replace(
     error=_anthropic_error,
     error_event=None,
+    cached_counts=(b"cache_read_input_tokens", b"cache_creation_input_tokens"),
+    call=b'"partial_json":',
     endings=_field("type", "message_stop"),
     filler=_ping,
     opening_records=2,

@@ -14,7 +14,6 @@ _WINDOW = 64 << 10
 _OVERLAP = 128  # longer than anything searched for, so that no split hides it
 _NUMBER = re.compile(rb'"([a-z_]{1,20}_(?:count|tokens|duration))"\s{0,4}:\s{0,4}(\d{1,18})(?=\D)')
 _ENVELOPE_BYTES = 200  # of an answer that came in one piece
-_CALL = b'"tool_calls":['
 _CALL_ENVELOPE_BYTES = 130  # of the rest of its line
 
 
@@ -28,13 +27,13 @@ class _ToolCalls(NamedTuple):
     def tokens(self) -> int:
         return round(max(0, self.size) / BYTES_PER_TOKEN)
 
-    def after(self, window: bytearray, end: int) -> "_ToolCalls":
+    def after(self, call: bytes, window: bytearray, end: int) -> "_ToolCalls":
         """With those in `window[:end]` added."""
         size, is_open = self
         start = 0
         while True:
             if not is_open:
-                start = window.find(_CALL, start, end + len(_CALL) - 1)
+                start = window.find(call, start, end + len(call) - 1)
                 if start < 0:
                     return _ToolCalls(size, False)
                 size -= _CALL_ENVELOPE_BYTES
@@ -69,7 +68,7 @@ class Meter:
             self._bytes += gone
             if self._streamed:
                 self._lines += self._window.count(b"\n", 0, gone)
-                self._calls = self._calls.after(self._window, gone)
+                self._calls = self._calls.after(self._api.call, self._window, gone)
             del self._window[:gone]
 
     @property
@@ -94,7 +93,7 @@ class Meter:
         self._search()
         api = self._api
         numbers = self._numbers
-        prompt = int(numbers.get(api.prompt_count, 0))
+        prompt = sum(int(numbers.get(name, 0)) for name in (api.prompt_count, *api.cached_counts))
         output = int(numbers.get(api.output_count, 0))
         # Counts that come before a stream's end are placeholders.
         estimated = not (prompt or output) or (self._streamed and not self._ended)
@@ -102,16 +101,23 @@ class Meter:
             prompt = prompt_guess
             output = self._guess_output() if generates else 0
         seconds = [int(numbers[name]) / 1e9 if name in numbers else None for name in api.durations]
-        return Usage(whole, prompt, output, estimated, self._streamed, *seconds)
+        # Without durations the first byte stands for the first token, but a tool call comes only when it is whole.
+        came_as_written = self._streamed and (bool(api.durations) or self._call_tokens() <= self._text_records())
+        return Usage(whole, prompt, output, estimated, came_as_written, *seconds)
 
     def _guess_output(self) -> int:
-        api = self._api
-        window = self._window
         if not self._streamed:
-            return round(max(0, self._bytes + len(window) - _ENVELOPE_BYTES) / BYTES_PER_TOKEN)
-        records = (self._lines + window.count(b"\n")) // api.record_lines  # each is about one token
-        framing = api.opening_records + (api.closing_records if self._ended else 0)
-        return max(0, records - framing) + self._calls.after(window, len(window)).tokens
+            return round(max(0, self._bytes + len(self._window) - _ENVELOPE_BYTES) / BYTES_PER_TOKEN)
+        return self._text_records() + self._call_tokens()
+
+    def _text_records(self) -> int:
+        """Each is about one token."""
+        api = self._api
+        records = (self._lines + self._window.count(b"\n")) // api.record_lines
+        return max(0, records - api.opening_records - (api.closing_records if self._ended else 0))
+
+    def _call_tokens(self) -> int:
+        return self._calls.after(self._api.call, self._window, len(self._window)).tokens
 
     def _search(self) -> None:
         self._ended = self._streamed and self.has_ended

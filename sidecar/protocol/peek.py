@@ -9,15 +9,14 @@ from zlib import crc32
 import msgspec
 from msgspec import Struct
 
-from sidecar.core.request import Work
+from sidecar.core.request import PREFIX_LENGTHS, Work
 from sidecar.protocol.fields import Body, decompress, form_model, json_fields, setting, without_pictures
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.routes import Kind, Route
 
 # A change in any of these makes Ollama load the model again.
 RUNNER_OPTIONS = ("draft_num_predict", "main_gpu", "num_batch", "num_ctx", "num_gpu", "num_thread", "use_mmap")
-# Prompts are compared at these lengths, each 15% more than the last.
-_PREFIX_LENGTHS = [round(512 * 1.15**step) for step in range(56)]
+SHIFT = "shift"  # a field beside the options, which from Ollama 0.30 counts as one of them
 _EMPTY = (b'""', b"[]", b"null")
 _ZERO_DURATION = re.compile(r"[+-]?(0|(0+(\.0*)?(ns|us|ms|s|m|h))+)")
 _MOST_TOKENS = 1 << 20
@@ -28,6 +27,8 @@ class RequestInfo(Struct, frozen=True):
     streams: bool = False
     options: tuple[tuple[str, float], ...] = ()
     work: Work = Work()
+    kind: int = 0  # by the names of its fields and not their values, so one line of a program makes one kind
+    only_renders: bool = False  # its prompt, on an Ollama that knows the flag
     is_plain: bool = False  # uncompressed JSON on which every parser agrees
     is_cloud: bool = False
     only_loads: bool = False
@@ -52,24 +53,30 @@ def peek(
     options = options if isinstance(options, dict) else {}
     generates = route.kind is Kind.GENERATES
     stream = setting(fields, "stream")
+    streams = generates and (stream is not False if route.native else stream is True)
     cap = _number(setting(fields, route.cap) if route.cap else options.get("num_predict"))
 
-    prompt = [memoryview(fields[name]) for name in route.prompt if name in fields]
-    size = sum(map(len, prompt)) + len(fields.get("tools", b""))
+    # Templates put the tools first.
+    prompt = [memoryview(fields[name]) for name in ("tools", *route.prompt) if name in fields]
+    size = sum(map(len, prompt))
     only_loads = route.native and generates and bool(model.name) and _is_empty(fields.get(route.prompt[-1]))
     if generates and not only_loads:
-        checksums = _prefix_checksums(prompt) if size >= _PREFIX_LENGTHS[0] else ()
-        work = Work(size, min(cap, _MOST_TOKENS) if cap and cap > 0 else None, checksums)
+        checksums = _prefix_checksums(prompt) if size >= PREFIX_LENGTHS[0] else ()
+        work = Work(
+            size, min(cap, _MOST_TOKENS) if cap and cap > 0 else None, checksums, not _is_empty(fields.get("tools"))
+        )
     else:
         work = Work(size, 0)
     return RequestInfo(
         model=model.name,
-        streams=generates and (stream is not False if route.native else stream is True),
-        options=() if options.keys().isdisjoint(RUNNER_OPTIONS) else _runner_options(options),
+        streams=streams,
+        options=_runner_options(options, keeps_context=route.native and setting(fields, "shift") is False),
+        kind=hash((route.name, streams, *sorted(fields), *sorted(options))),
         work=work,
         is_plain=unambiguous and not compressed,
         is_cloud=model.cloud and unambiguous,
         only_loads=only_loads,
+        only_renders=route.native and generates and unambiguous and setting(fields, "_debug_render_only") is True,
         unloads=route.native and _is_zero(setting(fields, "keep_alive")),
     )
 
@@ -88,10 +95,14 @@ def _is_zero(keep_alive: Any) -> bool:
     return keep_alive is not False and keep_alive == 0
 
 
-def _runner_options(options: dict[str, Any]) -> tuple[tuple[str, float], ...]:
+def _runner_options(options: dict[str, Any], keeps_context: bool) -> tuple[tuple[str, float], ...]:
     """Those that are set. A negative `num_gpu` means automatic, as its absence does."""
+    shift = ((SHIFT, 0),) if keeps_context else ()
+    if options.keys().isdisjoint(RUNNER_OPTIONS):
+        return shift
     numbers = ((name, _number(options.get(name))) for name in RUNNER_OPTIONS if name in options)
-    return tuple((name, number) for name, number in numbers if number is not None and 0 <= number < 1 << 32)
+    kept = ((name, number) for name, number in numbers if number is not None and 0 <= number < 1 << 32)
+    return tuple(sorted((*kept, *shift)))
 
 
 def _prefix_checksums(prompt: list[memoryview]) -> tuple[int, ...]:
@@ -100,10 +111,10 @@ def _prefix_checksums(prompt: list[memoryview]) -> tuple[int, ...]:
     checksum = 0
     offset = 0
     for part in prompt:
-        lengths = _PREFIX_LENGTHS[len(checksums) : bisect_right(_PREFIX_LENGTHS, offset + len(part))]
+        lengths = PREFIX_LENGTHS[len(checksums) : bisect_right(PREFIX_LENGTHS, offset + len(part))]
         for length in lengths:
             end = length - offset
-            checksum = crc32(part[max(0, end - _PREFIX_LENGTHS[0]) : end], checksum)
+            checksum = crc32(part[max(0, end - PREFIX_LENGTHS[0]) : end], checksum)
             checksums.append(checksum)
         offset += len(part)
     return tuple(checksums)

@@ -34,7 +34,7 @@ _GENERATES, _EMBEDS = Kind.GENERATES, Kind.EMBEDS
 MODEL_ROUTES = {
     route.name: route
     for route in (
-        Route("/api/generate", _GENERATES, OLLAMA_GENERATE, ("system", "prompt"), native=True),
+        Route("/api/generate", _GENERATES, OLLAMA_GENERATE, ("context", "system", "prompt"), native=True),
         Route("/api/chat", _GENERATES, OLLAMA_CHAT, ("messages",), native=True),
         Route("/api/embed", _EMBEDS, OLLAMA_CHAT, ("input",), native=True),
         Route("/api/embeddings", _EMBEDS, OLLAMA_CHAT, ("prompt",), native=True),

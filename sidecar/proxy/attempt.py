@@ -12,6 +12,7 @@ class Attempt(Struct, eq=False):
     answer: Answer | None = None
     began_in_outage: bool = False
     found_outage: bool = False  # it failed, and the upstream could not list its models either
+    was_spare: bool = False  # when the connection broke, so it is not what broke it
     was_turned_back: bool = False  # before it reached a model
 
     # Written by outbound/relay.py

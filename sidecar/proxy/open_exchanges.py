@@ -86,4 +86,7 @@ class OpenExchanges:
             exchange.caller = replace(caller, key=exchange.settings.auth.by_digest[caller.key.sha256])
 
     def _is_waiting(self, exchange: Exchange) -> bool:
-        return exchange.submission is not None and self._driver.views.is_waiting(exchange.submission.ticket)
+        if not exchange.submission:
+            return False
+        ticket = exchange.submission.ticket
+        return self._driver.views.is_waiting(ticket) and not self._driver.views.may_be_running(ticket)

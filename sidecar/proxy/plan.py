@@ -100,6 +100,8 @@ class Plan:
     def _after_break(self, attempt: Attempt, refusal: Refusal, settings: Settings) -> Retry | None:
         if isinstance(refusal, Unreachable) or attempt.began_in_outage:
             return Retry() if settings.upstream.outage_wait else None  # the breaker holds it, and it costs no retry
+        if attempt.was_spare:
+            return Retry()
         self._drops_here += 1
         if self._drops_here >= MOST_DROPS or self._retries_here >= settings.upstream.retries:
             refusal.is_final = True

@@ -56,7 +56,7 @@ class SchedulerDriver:
 
     async def wait_for_start(self, ticket: TicketId, abort: TaskAbort) -> None:
         """Wait until the ticket may run. Until `stop_recalls`, a recall is then thrown through `abort`."""
-        while self.views.state(ticket) is not State.RUNNING:
+        while self.views.state(ticket) not in (State.RUNNING, State.SENT_AHEAD):
             denial = self.views.denial(ticket)
             if denial:
                 raise Denied(denial)

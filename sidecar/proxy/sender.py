@@ -61,8 +61,9 @@ class Sender:
             self._tickets.failed(submission, error.message, is_away=True)
             raise
         except Dropped as error:
+            attempt.was_spare = self._views.is_waiting(submission.ticket)
             await self._diagnose(exchange, submission, error.message)
-            attempt.was_turned_back = attempt.began_in_outage and attempt.found_outage
+            attempt.was_turned_back = attempt.was_spare or (attempt.began_in_outage and attempt.found_outage)
             raise
         status = attempt.answer.response.status
         if status in exchange.settings.upstream.retry_on:

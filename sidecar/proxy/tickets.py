@@ -125,8 +125,8 @@ class Tickets:
         info = exchange.info
         if not exchange.route.runs_model:
             return False
-        if info.only_loads:
-            return not info.unloads and not self._views.is_loaded(self._catalog.runner(info.model, info.options))
+        if info.only_loads or (info.only_renders and self._catalog.is_ollama):
+            return not info.only_unloads and not self._views.is_loaded(self._catalog.runner(info.model, info.options))
         return not info.is_cloud and not (info.is_plain and self._catalog.is_remote(info.model))
 
     def view(self, submission: Submission) -> TicketView:
@@ -136,12 +136,13 @@ class Tickets:
             else self._views.ticket(submission.ticket, self._driver.clock())
         )
 
-    def forecast(self, submission: Submission) -> float:
+    def forecast(self, submission: Submission) -> float | None:
         return self._views.forecast(submission.ticket, self._driver.clock())
 
-    def forecast_for(self, exchange: Exchange, model: str) -> float:
-        """The wait that the exchange's caller would have, if it asked the model now."""
-        return self._views.forecast_for(_request(exchange), self._target(exchange, model), self._driver.clock())
+    def forecast_for(self, exchange: Exchange, model: str, kind: int) -> float | None:
+        """The wait that the exchange's caller would have, if it asked the model now for one more of that kind."""
+        request = replace(_request(exchange), kind=kind)
+        return self._views.forecast_for(request, self._target(exchange, model), self._driver.clock())
 
     def _target(
         self, exchange: Exchange, model: str, is_elsewhere: bool = False, offer: FallbackOffer | None = None
@@ -161,9 +162,7 @@ class Tickets:
             return attempt.meter.usage(attempt.is_whole, prompt_guess, generates)
         if attempt.answer:  # with an error: a request, but no tokens
             return Usage()
-        has_slot = self._views.state(submission.ticket) is State.RUNNING and not self._views.is_waiting(
-            submission.ticket
-        )
+        has_slot = self._views.state(submission.ticket) is State.RUNNING
         return Usage(prompt_tokens=prompt_guess, estimated=True) if has_slot and attempt.may_have_run else None
 
 
@@ -177,5 +176,6 @@ def _request(exchange: Exchange) -> Request:
         weight=caller.weight,
         streams=exchange.info.streams,
         unloads=exchange.info.unloads,
+        kind=exchange.info.kind,
         caller_name=caller.name,
     )

@@ -57,12 +57,11 @@ async def test_the_socket_takes_the_address_that_ollama_had(dry_run, environment
 
 
 async def test_the_last_environment_file_wins(dry_run, tmp_path):
-    (tmp_path / "a.env").write_text("OLLAMA_HOST=:1\nOLLAMA_NUM_PARALLEL = '3'\nTOKEN=secret\n")
+    (tmp_path / "a.env").write_text("OLLAMA_HOST=:1\nTOKEN=secret\n")
     (tmp_path / "b.env").write_text('OLLAMA_HOST="127.0.0.1:2"\n# OLLAMA_HOST=:3\n')
     files = f"{tmp_path}/*.env (ignore_errors=no)\n{tmp_path}/absent (ignore_errors=yes)"
-    _, plan, _ = await dry_run(Environment="OLLAMA_HOST=:4 OLLAMA_NUM_PARALLEL=2", EnvironmentFiles=files)
+    _, plan, _ = await dry_run(Environment="OLLAMA_HOST=:4", EnvironmentFiles=files)
     assert "ListenStream=127.0.0.1:2\n" in plan
-    assert "slots: 3" in plan
     assert "secret" not in plan
 
 
@@ -96,7 +95,7 @@ def test_ollama_moves_to_a_port_that_is_free_and_not_its_own(monkeypatch, tmp_pa
 @pytest.mark.parametrize("ollama", [LOCAL, PUBLIC, LOCAL._replace(address=Address("::1", 80))])
 def test_the_first_config_is_valid_and_agrees_with_ollama(tmp_path, ollama):
     (config := tmp_path / "config.yaml").write_text(install.first_config(ollama, BEHIND))
-    assert parse(config.read_bytes()).queue.slots == ollama.slots
+    assert parse(config.read_bytes()).queue.slots is None
     assert list(install.disagreements(config, ollama, BEHIND)) == []
 
 

@@ -9,14 +9,19 @@ from tests.support.virtual import virtual
 from tests.support.world import BACKGROUND, World
 
 
-@pytest.mark.parametrize(
-    ("api", "parallel", "seed"), [("native", 1, 1), ("stream", 1, 2), ("blind", 1, 3), ("native", 4, 4)]
-)
+@pytest.mark.parametrize(("api", "seed"), [("native", 1), ("stream", 2), ("blind", 3)])
 @virtual
-async def test_unlike_callers_get_forecasts_within_a_fifth(api, parallel, seed):
-    world = World(Profile(parallel=parallel), api=api)
+async def test_unlike_callers_get_forecasts_within_a_fifth(api, seed):
+    world = World(api=api)
     await unlike_callers(world, random.Random(seed), seconds=6000)
     assert median_error(world.results) <= 0.2 < naive_error(world.results)
+
+
+@virtual
+async def test_with_several_slots_where_prompts_stall_each_other_they_are_within_a_half():
+    world = World(Profile(parallel=4))
+    await unlike_callers(world, random.Random(4), seconds=6000)
+    assert median_error(world.results) <= 0.5 < naive_error(world.results)
 
 
 @virtual
@@ -70,3 +75,17 @@ async def test_an_agents_huge_cap_is_not_taken_at_face_value():
     await asyncio.sleep(0.1)
     assert (await world.ask("chat")).ticket.forecast < 60
     await agent
+
+
+@virtual
+async def test_it_is_unknown_during_an_outage():
+    world = World(Profile(load_seconds=0))
+    await world.ask("earlier")
+    world.gpu.down()
+    first = world.send("first")
+    await asyncio.sleep(1)
+    second = world.send("second")
+    await asyncio.sleep(1)
+    world.gpu.up()
+    await first
+    assert (await second).ticket.forecast is None

@@ -4,17 +4,17 @@ import asyncio
 import random
 from collections import Counter, deque
 from enum import Enum
-from itertools import combinations, groupby, pairwise
+from itertools import groupby, pairwise
 
 import pytest
 
 from sidecar.core.policy import Policy
-from sidecar.core.queue.fair_order import AGEING
+from sidecar.core.queue.lanes import AGEING
 from sidecar.core.request import Priority, Request, Runner, Target, Usage
 from sidecar.core.scheduler import Scheduler
 from sidecar.core.snapshot import State
 from sidecar.core.ticket import WAITING
-from sidecar.simulation.engine import Profile
+from sidecar.simulation.engine import DEFAULT_RAM_TOKENS, Profile
 from sidecar.simulation.ollama import EMBEDDER
 from tests.support.virtual import now, run, virtual
 from tests.support.world import BACKGROUND, PRIORITIES, Gpu, World
@@ -26,17 +26,19 @@ def invariants(scheduler):
     lifecycle, gpu = scheduler._lifecycle, scheduler._dispatcher.gpu
     tickets = lifecycle.tickets.values()
     waiting = [ticket for ticket in tickets if ticket.state in WAITING]
-    running_here = {ticket for ticket in tickets if ticket.state is State.RUNNING and ticket.target.runner}
-    queued = {ticket for queue in scheduler._dispatcher.order.backlogged for ticket in queue.waiting}
+    orders = scheduler._dispatcher.orders.backlogged.values()
+    queues = [queue for order in orders for flow in order.backlogged for queue in flow.kinds.values()]
+    queued = {ticket for queue in queues for ticket in queue.waiting}
 
-    assert {attempt.ticket for attempt in gpu.attempts()} == running_here
+    for state, is_spare in ((State.RUNNING, False), (State.SENT_AHEAD, True)):
+        inside = {attempt.ticket for attempt in gpu.attempts() if attempt.is_spare == is_spare}
+        assert inside == {ticket for ticket in tickets if ticket.state is state and ticket.target.runner}
     assert queued == {ticket for ticket in waiting if ticket.state is State.QUEUED}
     assert len(lifecycle.room) == len(waiting) <= scheduler._policy.capacity
     assert lifecycle.room.bytes == sum(ticket.request.size for ticket in waiting)
-    assert not any(one.weights == other.weights for one, other in combinations(gpu.running, 2))
     assert all(ticket.request.priority is Priority.BACKGROUND for ticket in tickets if ticket.interruptions)
-    for inside in gpu.running.values():
-        assert not inside[0].is_spare
+    for weights, model in gpu.models.items():
+        assert 0 < model.clock.workers == len(gpu.working(weights))
 
 
 def random_settings(dice):
@@ -104,7 +106,7 @@ async def troubled_world(seed, check=invariants):
         load_seconds=dice.choice([0, 1, 8]),
         handling_seconds=dice.choice([0, 0.05]),
         parallel=dice.choice([1, 1, 2, 4]),
-        keeps_every_prompt=dice.random() < 0.2,
+        ram_tokens=dice.choice([None, DEFAULT_RAM_TOKENS]),
     )
     world = World(profile, api=dice.choice(APIS), check=check, **random_settings(dice))
     trouble = asyncio.create_task(random_trouble(world, Gpu(world, "other", Profile()), dice))
@@ -127,7 +129,7 @@ async def test_every_request_ends_is_charged_for_what_ran_and_leaves_nothing_beh
     assert [result for result in world.results if result.ended and not result.record] == []
     assert len(world.proxy.exchanges) == 0
     assert world.snapshot.breaker == "closed"
-    for leftovers in (scheduler._tickets, dispatcher.gpu.running, dispatcher.order._present, dispatcher.holds._totals):
+    for leftovers in (scheduler._tickets, dispatcher.gpu.models, dispatcher.orders._in_use, dispatcher.holds._totals):
         assert not leftovers
     assert sum(views.bucket(account, now()).held for account in views.bucket_accounts()) == 0
     assert sum(views.quota_count(account).pending for account in views.quota_accounts()) == 0
@@ -136,9 +138,11 @@ async def test_every_request_ends_is_charged_for_what_ran_and_leaves_nothing_beh
     assert sum(views.quota_use().values()) == len(ran)
     for result in queued:
         if result.status == 200:
-            # The simulator's last run of it is never part of its wait.
-            assert result.ticket.wait.total <= result.wait + 0.001
-            assert result.record.queue.usage.output_tokens == result.tokens
+            # The simulator's last run of it is no part of its wait, if anything shows when that run began.
+            usage = result.record.queue.usage
+            if world.engine.profile.parallel == 1 or usage.streamed or usage.output_seconds:
+                assert result.ticket.wait.total <= result.wait + result.job.copy_seconds + 0.001
+            assert usage.output_tokens == result.tokens
         assert min(result.ticket.wait) >= 0
         assert result.ticket.wait.total + result.ticket.wasted_seconds <= result.record.seconds + 0.001
 
@@ -164,12 +168,17 @@ async def test_no_query_changes_anything(seed):
         if next(steps) % 20:
             return
         views, before = scheduler.views, _Picture().of(scheduler)
-        views.snapshot(now() + 1), views.order().first_to_last(), views.running(), views.bucket_levels(now() + 1)
+        (
+            views.snapshot(now() + 1),
+            views.order(now() + 1).for_each_model(),
+            views.running(),
+            views.bucket_levels(now() + 1),
+        )
         views.forecast_for(Request("team/caller1"), Target(Runner("other weights")), now() + 1)
         for id, ticket in scheduler._tickets.items():
             views.ticket(id, now() + 1), views.attempt(id, now() + 1), views.obstacle(id), views.forecast(id, now() + 1)
             views.forecast_for(ticket.request, ticket.target, now() + 1)
-        scheduler._dispatcher.choose(now() + 1)
+        scheduler._dispatcher.chooser.choose(now() + 1)
         assert _Picture().of(scheduler) == before
 
     await troubled_world(seed, ask_everything)
@@ -198,10 +207,12 @@ class _Picture:
 @pytest.mark.parametrize("parallel", [1, 2, 4])
 @pytest.mark.parametrize("api", ["native", "stream"])
 @virtual
-async def test_with_automatic_slots_no_more_than_one_spare_waits_inside_behind_long_requests(api, parallel):
+async def test_once_the_slots_are_known_one_spare_for_each_waits_inside(api, parallel):
     world, dice = World(Profile(parallel=parallel), api=api, check=invariants), random.Random(parallel)
-    await asyncio.gather(*(world.ask(f"caller{index % 3}", dice.randint(400, 800)) for index in range(60)))
-    assert world.gpu.most_inside == parallel + 1
+    for _ in ("learning", "knowing"):
+        world.gpu.most_inside = 0
+        await asyncio.gather(*(world.ask(f"caller{index % 3}", dice.randint(400, 800)) for index in range(60)))
+    assert world.gpu.most_inside == 2 * parallel
 
 
 def test_nothing_grows_with_the_number_of_options_that_a_caller_sends():
@@ -224,8 +235,8 @@ def test_a_step_looks_at_one_request_for_each_model_however_many_options_wait():
     scheduler = Scheduler(Policy(slots=1))
     for context in range(1000):
         scheduler.submit(Request(f"caller{context % 2}"), Target(Runner("a", (("num_ctx", context),))), 0)
-    assert len(scheduler._dispatcher.order.heads()) == 1
-    assert len(scheduler._dispatcher.order.backlogged) == 2
+    assert len(scheduler._dispatcher.orders.heads()) == 1
+    assert len(scheduler._dispatcher.orders["a"].backlogged) == 2
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from sidecar.core.policy import Policy
-from sidecar.core.queue.fair_order import ABSENT_FLOWS
+from sidecar.core.queue.fair_order import REMEMBERED
 from sidecar.core.request import Request, Runner, Target
 from sidecar.core.scheduler import Scheduler
 from sidecar.simulation.engine import Profile
@@ -219,7 +219,7 @@ def test_a_forgotten_caller_is_freed_without_the_garbage_collector():
     gc.collect()
     gc.disable()
     try:
-        for index in range(ABSENT_FLOWS + 500):
+        for index in range(REMEMBERED + 500):
             ticket = scheduler.submit(Request(f"once{index}"), Target(Runner("a")), index)
             scheduler.step(index)
             scheduler.release(ticket, None, index)

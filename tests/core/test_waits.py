@@ -96,7 +96,7 @@ async def test_a_caller_on_a_model_that_fits_beside_is_not_blamed():
 @virtual
 async def test_a_load_is_charged_in_full_to_the_request_that_set_it_off_and_not_to_those_beside_it(api):
     world = World(Profile(load_seconds=8, parallel=2, crowding=0), api=api, queue={"slots": 2})
-    await world.ask("usual")
+    await world.flood("usual", 2)
     first, second = await asyncio.gather(world.ask("odd", num_ctx=32768), world.ask("beside", num_ctx=32768))
 
     assert first.ticket.gpu_seconds == pytest.approx(8 + 0.5, abs=0.1)

@@ -10,13 +10,14 @@ from sidecar.core.gpu.preemption import MOST_INTERRUPTIONS
 from sidecar.core.policy import Policy
 from sidecar.core.request import Request, Runner, Target
 from sidecar.core.scheduler import Scheduler
-from sidecar.core.snapshot import Phase, WaitReason
+from sidecar.core.snapshot import Phase
 from sidecar.simulation.engine import Profile
 from sidecar.simulation.ollama import EMBEDDER
 from tests.support.virtual import now, run, virtual
 from tests.support.world import BACKGROUND, INTERACTIVE, World
 
 every_api = pytest.mark.parametrize("api", ["native", "stream", "blind"])
+FREE_SWITCHES = {"ram_tokens": 10**6, "save_rate": 1e12, "restore_rate": 1e12}
 
 
 def speed_up(workload, api="native", warm_up=None, **profile):
@@ -64,18 +65,12 @@ def test_agents_keep_their_own_slots():
     assert speed_up(agents(6, 40, context_tokens=8000), parallel=2)[0] > 3
 
 
-@pytest.mark.parametrize("api", ["native", "stream"])
-def test_where_switching_is_free_there_are_no_turns_and_no_pauses(api):
-    _, world = speed_up(agents(3, 20, context_tokens=8000), api, keeps_every_prompt=True)
+@every_api
+def test_where_switching_is_free_one_trial_shows_that_and_the_turns_end(api):
+    ratio, world = speed_up(agents(3, 200, context_tokens=8000, growth=0), api, **FREE_SWITCHES)
     order = [result.caller for result in sorted(world.results, key=lambda result: result.ended)]
-    assert world.paused_seconds == 0
-    assert max(len(list(same)) for _, same in groupby(order)) == 1
-
-
-def test_without_timings_it_takes_a_trial_to_learn_that_switching_is_free():
-    ratio, world = speed_up(agents(3, 20, context_tokens=8000), "blind", keeps_every_prompt=True)
-    assert world.paused_seconds < 1
-    assert ratio > 0.98
+    assert max(len(list(same)) for _, same in groupby(order[300:400])) == 1
+    assert ratio > 0.96
 
 
 @every_api
@@ -97,15 +92,12 @@ async def test_alternating_models_are_grouped(callers):
 def test_a_clash_is_learned_even_if_the_evicted_model_has_a_request_under_way():
     scheduler = Scheduler(Policy(slots=2))
     scheduler.models_installed({"a", "b"})
-    scheduler.models_loaded({"a"}, 0)
+    scheduler.models_loaded({"a": 0}, 0)
     first, second = (scheduler.submit(Request(model), Target(Runner(model)), 0) for model in "ab")
     assert scheduler.step(0).tickets == (first, second)
-    scheduler.models_loaded({"b"}, 0)  # the second overtook the first inside Ollama
+    scheduler.models_loaded({"b": 0}, 0)  # the second overtook the first inside Ollama
     assert scheduler.views.attempt(first, 0).phase is Phase.LOADING
-
-    third = scheduler.submit(Request("c"), Target(Runner("a")), 1)
-    assert scheduler.step(1).tickets == ()  # though its model has a slot free
-    assert scheduler.views.obstacle(third).reason is WaitReason.ANOTHER_MODEL
+    assert scheduler._dispatcher.gpu.residency.clash("a", "b")
 
 
 @virtual
@@ -189,28 +181,11 @@ def test_tiny_requests_do_not_go_strictly_one_at_a_time():
     assert speed_up(embeddings, handling_seconds=0.05)[0] > 0.95
 
 
-@every_api
-@virtual
-async def test_slots_are_found_and_follow_a_change(api):
-    world = World(Profile(load_seconds=0), api=api)
-    for parallel in (1, 4, 1):
-        world.engine.profile.parallel = parallel
-        world.engine.runners.clear()
-        await world.flood("x", 300, 175)
-        assert [world.snapshot.slots_of(weights) for weights in world.proxy.health.loaded.values()] == [parallel]
-
-
-@virtual
-async def test_a_fixed_number_of_slots_is_never_exceeded():
-    world = World(Profile(parallel=4), queue={"slots": 2})
-    await world.flood("x", 100, 1)
-    assert world.gpu.most_inside == 2
-
-
 async def chat_behind(job, after=2.0, chat=None):
     world = World(Profile(load_seconds=0))
     await world.ask("earlier"), await world.ask("earlier", model="b")  # they do not fit together
-    await world.ask("batch", 350, "w" * 4000, stream=False, priority=BACKGROUND)
+    earlier = [world.ask("batch", 350, letter * 4000, stream=False, priority=BACKGROUND) for letter in "vw"]
+    await asyncio.gather(*earlier)  # and there is one slot
     running = world.send("batch", **({"tokens": 350, "stream": False, "priority": BACKGROUND} | job))
     await asyncio.sleep(after)
     return (await world.ask("chat", 5, **(chat or {}))).wait, await running

@@ -70,3 +70,25 @@ def test_mangled_answers_read_the_same_wherever_the_chunks_split(seed):
         at = len(content) - int(dice.expovariate(1 / 300)) % len(content)
         content[at : at + dice.randint(0, 3)] = dice.choice([b"", b"9" * 30, b'"', b"\xff", b" ", b"\n"])
     assert read(path, streamed, content, dice.sample(range(len(content)), 40)) == read(path, streamed, content)
+
+
+def test_anthropics_cached_tokens_are_part_of_the_prompt():
+    content = b'{"usage":{"input_tokens":200,"cache_read_input_tokens":9800,"output_tokens":5}}'
+    assert read("/v1/messages", False, content)[1].prompt_tokens == 10_000
+
+
+ARGUMENTS = json.dumps(json.dumps({"text": "x" * 8400}))
+CALLS = {
+    "/v1/chat/completions": f'data: {{"choices":[{{"delta":{{"tool_calls":[{{"arguments":{ARGUMENTS}}}]}}}}]}}\n\n',
+    "/v1/messages": f'event: content_block_delta\ndata: {{"delta":{{"partial_json":{ARGUMENTS}}}}}\n\n',
+    "/v1/responses": f'event: response.function_call_arguments.delta\ndata: {{"delta":{ARGUMENTS}}}\n\n',
+}
+
+
+@pytest.mark.parametrize("path", CALLS)
+def test_a_tool_call_is_sized_by_its_length_and_says_nothing_of_when_generation_began(path):
+    shape = shape_of(path)(path, {}, Job("a", "x", 2000))
+    call = shape.opening() + CALLS[path].encode()
+    assert read(path, True, call)[1].output_tokens == pytest.approx(2000, rel=0.05)
+    assert not read(path, True, call + shape.closing())[1].streamed
+    assert read(path, True, answer(path, True, 20))[1].streamed

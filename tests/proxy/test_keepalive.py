@@ -27,7 +27,7 @@ async def held(sidecar, ollama, body, path="/api/chat", headers=None, pieces=3):
 
 
 async def test_a_queued_stream_gets_its_headers_with_the_forecast(start, ollama):
-    sidecar, _ = await start(KEEP_ALIVE), ollama.block()
+    sidecar, _ = await start(f"queue: {{slots: 1, keepAliveAfter: {AFTER}}}"), ollama.block()
     blocker = sidecar.send(chat(tokens=3000))
     await sidecar.reaches(1, 0)
     async with sidecar.http.post("/api/chat", json=chat(stream=True), headers={"Origin": "http://localhost"}) as early:

@@ -160,14 +160,15 @@ async def test_max_wait_gives_a_503(start, ollama):
 
 async def test_a_background_job_gives_way_and_its_client_sees_one_whole_answer(start, ollama):
     sidecar = await start()
-    await sidecar.post()
+    await asyncio.gather(sidecar.post(chat(20)), sidecar.post(chat(20)))  # which shows that there is one slot
+    ollama.seen.clear()
     job = sidecar.send(chat(200), headers=user("batch") | {"X-Priority": "background"})
-    await until(lambda: len(ollama.seen) == 2)
+    await until(lambda: len(ollama.seen) == 1)
     await sidecar.post(headers=user("chat"))
 
     assert not job.done()
     assert json.loads(await (await job).read())["message"]["content"] == text(200)
-    assert [seen.hung_up for seen in ollama.seen] == [False, True, False, False]
+    assert [seen.hung_up for seen in ollama.seen] == [True, False, False]
     assert (await sidecar.logged(caller="batch"))["interruptions"] == 1
     assert await sidecar.metric("sidecar_wasted_gpu_seconds_total") > 0
 

@@ -152,7 +152,7 @@ async def test_streams_holds_refusals_and_hang_ups_pass_untouched(balance, gpus)
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])
 async def test_a_sidecar_that_stops_loses_only_the_answers_that_it_had_begun(balance, gpus, how):
-    haproxy, sidecars = await balance("queue: {keepAliveAfter: null}")
+    haproxy, sidecars = await balance("queue: {slots: 1, keepAliveAfter: null}")
     go = asyncio.Event()
     for gpu in gpus:
         gpu.script.append(pauses(go))

@@ -18,7 +18,7 @@ from tests.support.upstream import answers, streams
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # OpenAI's completions, which Ollama still serves
 
 TIMEOUT = 2
-KEEP_ALIVE = "queue: {keepAliveAfter: 0.1}"
+KEEP_ALIVE = "queue: {slots: 1, keepAliveAfter: 0.1}"
 TEXT = shapes.text(DEFAULT_TOKENS)
 # Nothing can be sent to a Python client that does not stream.
 CAN_BE_KEPT = [name for name in CALLS if name in STREAMED or name in NODE]
@@ -88,7 +88,7 @@ async def test_every_client_survives_three_times_its_timeout(start, ollama):
 
 
 async def test_without_keep_alive_every_client_gives_up(start, ollama):
-    sidecar = await start("queue: {keepAliveAfter: null}")
+    sidecar = await start("queue: {slots: 1, keepAliveAfter: null}")
     free = await block(sidecar, ollama)
     async with impatient_proxy(sidecar) as front, asyncio.timeout(60):
         direct, proxied = await ask_directly_and_through(front, sidecar)

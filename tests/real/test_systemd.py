@@ -142,7 +142,7 @@ def test_install_puts_the_sidecar_on_ollamas_address(machine):
     assert not machine.is_sidecar("127.0.0.1:11436")
     assert machine.chat()["eval_count"] == 3
     assert real_ollama.MODEL in machine.run("runuser -u bob -- /opt/ollama/bin/ollama list")
-    assert "slots: 2" in machine.run(f"ollama-sidecar check --config {CONFIG}")
+    assert "slots: found for each model" in machine.run(f"ollama-sidecar check --config {CONFIG}")
     assert machine.get("/api/tags", options="-H 'Host: gpu.example.com'").returncode  # as Ollama refused it
     assert re.search(r"\d+ running.*\d+ waiting", machine.show("StatusText"))
 
@@ -179,7 +179,7 @@ def test_two_unix_users_are_two_callers(installed):
 
 
 def test_reload_applies_a_good_file_and_fails_on_a_broken_one(installed):
-    pid, good = installed.show("MainPID"), installed.run(f"cat {CONFIG}") + "\n  capacity: 77\n"
+    pid, good = installed.show("MainPID"), installed.run(f"cat {CONFIG}") + "\nqueue:\n  capacity: 77\n"
     installed.write(CONFIG, good)
     wait_for(lambda: installed.says("queue.capacity 10000 -> 77"))
     before = len(installed.says("rate limit configuration reloaded"))

@@ -92,7 +92,7 @@ async def test_a_model_that_pushes_out_the_usual_one_and_one_partly_on_the_cpu(s
     (await sidecar.http.get("/sidecar/ready")).release()
     said = (await advice(sidecar))[0]
     assert "qwen3:8b is 30% on the CPU" in said
-    assert "OLLAMA_CONTEXT_LENGTH=8192" in said
+    assert "OLLAMA_CONTEXT_LENGTH=2048" in said
 
 
 async def test_a_whole_team_as_one_caller(start):
@@ -101,3 +101,26 @@ async def test_a_whole_team_as_one_caller(start):
     (said,) = await advice(sidecar)
     assert "ENABLE_FORWARD_USER_INFO_HEADERS=true" in said
     assert "server.trustedProxies" in said
+
+
+@pytest.mark.parametrize(("ram_tokens", "cure"), [(None, "Ollama 0.30 or later"), (100, "LLAMA_ARG_CACHE_RAM=32768")])
+async def test_prompts_that_are_read_again_and_again(start, ollama, ram_tokens, cure):
+    ollama.profile.ram_tokens, ollama.profile.prompt_rate = ram_tokens, 4000
+    sidecar = await start("queue: {maxTurn: 0s}")
+    for name in "aabbababab":
+        await sidecar.post(chat(text=name * 4000), headers=user(name))
+    (said,) = await advice(sidecar)
+    assert f"on prompts that had been cached before. Try {cure}" in said
+    assert "OLLAMA_NUM_PARALLEL=2" in said
+
+
+@pytest.mark.parametrize(
+    ("ram_tokens", "share", "is_margin"), [(100, 0.97, True), (100, 0.7, False), (None, 0.97, False)]
+)
+async def test_the_margin_of_vram_is_blamed_only_where_it_would_be_enough(start, ollama, ram_tokens, share, is_margin):
+    ollama.profile.ram_tokens, ollama.share_on_gpu = ram_tokens, share
+    sidecar = await start()
+    await sidecar.post()
+    (said,) = await until(lambda: advice(sidecar))
+    assert "OLLAMA_KV_CACHE_TYPE=q8_0" in said
+    assert ("LLAMA_ARG_FIT_TARGET=256" in said) == is_margin

@@ -73,7 +73,7 @@ async def test_other_reasons_to_wait(start, ollama):
     async def reasons_are(*reasons):
         return tuple(row["reason"] for row in (await sidecar.status())["waiting"]) == reasons
 
-    await until(lambda: reasons_are("leak rate", "another model"))
+    await until(lambda: reasons_are("leak rate", "other options"))
     assert (await sidecar.status())["running"][0]["state"] == "loading"
     sent[0].cancel()
     await sidecar.reaches(0, 2)

@@ -1,22 +1,16 @@
 """How long a request will wait for the GPU, worked out from the same counts that decide the order."""
 
 from itertools import islice
-from math import exp, floor
+from math import floor
 
 from msgspec import Struct
 
-from sidecar.core.estimates.costs import Costs
-from sidecar.core.gpu.occupancy import Gpu
-from sidecar.core.queue.fair_order import AGEING, FairOrder, FlowQueue
-from sidecar.core.request import Runner
-from sidecar.core.ticket import Ticket
-from sidecar.core.warmth.turns import Turns
-
-# With more queues than this, a sample stands for all, so that a forecast costs the same at any depth.
-SAMPLE = 16
-# Callers that come and go are expected to keep the share of the GPU that they had over about this long.
-MEMORY = 900.0
-MOST_UNSEEN_SHARE = 0.75
+from sidecar.core.dispatcher import Dispatcher
+from sidecar.core.gpu.residency import Need
+from sidecar.core.queue.fair_order import SAMPLE
+from sidecar.core.queue.flows import Flow, KindQueue
+from sidecar.core.queue.lanes import AGEING
+from sidecar.core.ticket import Attempt, Ticket
 
 
 class Ahead(Struct, frozen=True):
@@ -27,145 +21,157 @@ class Ahead(Struct, frozen=True):
 
 
 class Forecaster:
-    def __init__(self, order: FairOrder, gpu: Gpu, costs: Costs, turns: Turns) -> None:
-        self._order = order
-        self._gpu = gpu
-        self._costs = costs
-        self._turns = turns
-        # GPU time that was used while somebody waited. Each sum fades over MEMORY seconds.
-        self._contended = 0.0
-        self._unseen = 0.0  # the part of it that went to callers who came later than the one who waited
-        self._unseen_squares = 0.0  # of their visits, which tells how long a typical visit is
-
-    def learn(self, ticket: Ticket, gpu_seconds: float, oldest_entered: float) -> None:
-        """Note the GPU time of callers whom the oldest waiting request could not see when it arrived."""
-        flow = self._order.flow_for(ticket.request)
-        unseen = gpu_seconds if flow.visit_began > oldest_entered else 0.0
-        fade = exp(-gpu_seconds / MEMORY)
-        self._contended = self._contended * fade + gpu_seconds
-        self._unseen = self._unseen * fade + unseen
-        self._unseen_squares = self._unseen_squares * fade + unseen * (2 * flow.visit_seconds + unseen)
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._orders = dispatcher.orders
+        self._gpu = dispatcher.gpu
+        self._costs = dispatcher.costs
+        self._turns = dispatcher.turns
+        self._model_turns = dispatcher.model_turns
 
     def ahead_of(self, ticket: Ticket, now: float) -> Ahead:
-        runner = ticket.entry.runner
-        queue = self._order.queue_for(ticket.request, runner.weights)
-        free_slots = 0 if self._gpu.in_the_way(runner) else self._gpu.free_slots(runner)
-        backlogged = self._order.backlogged
-        is_alone = not backlogged or (len(backlogged) == len(queue.waiting) == 1 and ticket in queue.waiting)
-        if is_alone and free_slots > 0:
-            return Ahead()
+        weights = ticket.entry.runner.weights
+        inside = self._gpu.inside(weights)
+        if ticket.attempt in inside:  # a spare
+            before = [other for other in inside[: inside.index(ticket.attempt)] if not _is_outranked(other, ticket)]
+            return Ahead(self._until_slot(ticket, before, 0, now))
+        queued = self._in_the_queue(ticket)
+        before = [attempt for attempt in inside if not _is_outranked(attempt, ticket)]
+        seconds = 0.0
+        if queued.requests + len(before) >= self._gpu.slot_count(weights):
+            seconds = queued.seconds + self._until_slot(ticket, before, queued.requests, now)
+        return Ahead(max(0.0, self._with_other_models(ticket, seconds, now)), queued.requests)
 
-        own = self._own_backlog(ticket, queue)
-        count = self._order.count_of(queue.flow) + own.seconds / ticket.request.weight
+    def _in_the_queue(self, ticket: Ticket) -> Ahead:
+        """Of the requests that wait for the same model."""
+        weights = ticket.entry.runner.weights
+        order = self._orders[weights]
+        flow = order.flow_for(ticket.request)
+        own = self._own_backlog(ticket, flow, order.queue_of(ticket))
+        count = order.count_of(flow) + own.seconds / ticket.request.weight
         seconds = own.seconds
         requests = own.requests
         superiors_seconds = 0.0
-        other_runners = set()
-        sample = list(islice(backlogged, SAMPLE))
+        sample = list(islice(order.backlogged, SAMPLE))
         for other in sample:
-            head = other.waiting.first()
-            if other is queue or not self._competes(runner, head.entry.runner):
+            if other is flow:
                 continue
             theirs = self._before(ticket, count, other)
-            scale = len(backlogged) / len(sample)
-            if other.flow.priority < ticket.request.priority:
+            scale = len(order.backlogged) / len(sample)
+            requests += theirs.requests * scale
+            if other.priority < ticket.request.priority:
                 superiors_seconds += theirs.seconds * scale
             else:
                 seconds += theirs.seconds * scale
-            requests += theirs.requests * scale
-            if theirs.seconds and head.entry.runner != runner:
-                other_runners.add(head.entry.runner)
+        return Ahead(seconds + min(superiors_seconds, (own.requests + 1) * AGEING), requests)
 
-        if requests < free_slots and not other_runners:
-            return Ahead(0.0, requests)
-        seconds += min(superiors_seconds, (own.requests + 1) * AGEING)
-        seconds += self._switching(runner, other_runners, seconds)
-        seconds = max(0.0, seconds + self._running(ticket, requests, now))
-        if not ticket.entry.is_light:
-            seconds += self._for_newcomers(seconds)
-        return Ahead(seconds, requests)
+    def _own_backlog(self, ticket: Ticket, flow: Flow, queue: KindQueue) -> Ahead:
+        weights = ticket.entry.runner.weights
+        seconds = self._backlog(queue, weights)
+        requests = len(queue.waiting)
+        if ticket in queue.waiting:
+            others = requests - 1
+            requests = min(others, max(0, queue.numbers[ticket] - queue.numbers[queue.waiting.first()]))
+            seconds = (seconds - self._cost(ticket)) * requests / max(1, others)
+        # Each of its caller's other kinds has as much time meanwhile.
+        other_kinds = (self._backlog(other, weights) for other in flow.kinds.values() if other is not queue)
+        return Ahead(seconds + sum(min(seconds, backlog) for backlog in other_kinds), requests)
 
-    def _own_backlog(self, ticket: Ticket, queue: FlowQueue) -> Ahead:
-        if ticket not in queue.waiting:
-            return Ahead(self._backlog(queue), len(queue.waiting))
-        others = len(queue.waiting) - 1
-        before = queue.numbers[ticket] - queue.numbers[queue.waiting.first()]
-        before = min(others, max(0, before))
-        return Ahead((self._backlog(queue) - self._cost(ticket)) * before / max(1, others), before)
-
-    def _before(self, ticket: Ticket, count: float, other: FlowQueue) -> Ahead:
-        """The part of another queue that goes before a ticket which starts at `count`."""
-        head = other.waiting.first()
-        waiting = len(other.waiting)
-        if head.request.priority > ticket.request.priority:
+    def _before(self, ticket: Ticket, count: float, other: Flow) -> Ahead:
+        """The part of another flow that goes before a ticket which starts at `count`."""
+        head = other.head
+        weights = ticket.entry.runner.weights
+        if not head or other.priority > ticket.request.priority:
             return Ahead()
-        if head.request.priority < ticket.request.priority:
-            return Ahead(self._backlog(other), waiting)
-        allowance = (count - other.flow.count) * other.flow.weight
+        backlog = sum(self._backlog(queue, weights) for queue in other.kinds.values())
+        waiting = sum(len(queue.waiting) for queue in other.kinds.values())
+        if other.priority < ticket.request.priority:
+            return Ahead(backlog, waiting)
+        allowance = (count - other.count) * other.weight
         if ticket.entry.is_light or allowance < 0:
             goes_first = head.entry.is_light and (not ticket.entry.is_light or head.id < ticket.id)
             return Ahead(self._cost(head), 1) if goes_first else Ahead()
-        mean = self._backlog(other) / waiting or 1e-6
-        requests = floor(allowance / mean) + 1
-        if not other.refills:
+        mean = backlog / waiting
+        requests = floor(allowance / mean) + 1 if mean else waiting
+        if not any(queue.refills for queue in other.kinds.values()):
             requests = min(requests, waiting)
         seconds = self._cost(head) if requests == 1 else requests * mean
-        return Ahead(max(seconds, self._turns.expected_turn(head)), requests)
+        return Ahead(max(seconds, self._turns.expected_turn(head.request, weights)), requests)
 
-    def _switching(self, own: Runner, others: set[Runner], seconds: float) -> float:
-        """Each other runner is loaded once, and again for every turn that fits into the wait."""
-        total = 0.0
-        for other in others:
-            cost = self._turns.switch_cost(own, other)
-            turn = self._turns.length(cost)
-            total += cost * (1 + (seconds // turn if turn else 0))
-        return total
-
-    def _running(self, ticket: Ticket, requests: float, now: float) -> float:
-        """The rest of what is inside the upstream, less the spares that would be recalled."""
-        entry = ticket.entry
-        in_the_way = self._gpu.in_the_way(entry.runner)
-        inside = [
-            attempt
-            for attempt in in_the_way or self._gpu.running.get(entry.runner, [])
-            if not attempt.is_spare or attempt.ticket.entry.lane <= entry.lane
-        ]
-        if not inside:
+    def _until_slot(self, ticket: Ticket, before: list[Attempt], queued: float, now: float) -> float:
+        """The rest of what is inside the upstream before it."""
+        weights = ticket.entry.runner.weights
+        slots = self._gpu.slot_count(weights)
+        if not before or len(before) + queued < slots:
             return 0.0
-        left = []
-        for attempt in inside:
-            done = self._gpu.progress(attempt, now)
-            left.append(max(attempt.expected_seconds - done, done / 4))  # one that is overdue gets a little longer
-
-        slots = self._gpu.slot_count(entry.runner)
-        if in_the_way or slots == 1:
-            rivals = [attempt.ticket for attempt in inside if attempt.ticket.request.caller != ticket.request.caller]
-            turn = 0.0 if entry.is_light else max(map(self._turns.expected_turn, rivals), default=0.0)
-            return sum(left) + turn / 2
-        if requests < 1:
+        left = self._left(before, now)
+        if slots == 1:
+            rivals = [other.ticket.request for other in before if other.ticket.request.caller != ticket.request.caller]
+            turns = (self._turns.expected_turn(rival, weights) for rival in rivals if not ticket.entry.is_light)
+            return sum(left) + max(turns, default=0.0) / 2
+        if len(before) + queued < slots + 1:
             return min(left) * slots
         # It needs only one slot. By then the others are each about half-way through a request.
-        typical = sum(attempt.expected_seconds for attempt in inside) / len(inside)
+        typical = sum(attempt.expected_seconds for attempt in before) / len(before)
         return sum(left) - typical * (slots - 1) / 2
 
-    def _for_newcomers(self, seconds: float) -> float:
-        """What callers that have yet to come will add to a wait."""
-        if self._unseen < 1e-6 or not seconds:
-            return 0.0
-        share = min(MOST_UNSEEN_SHARE, self._unseen / self._contended)
-        mean = seconds * share / (1 - share)
-        visit = self._unseen_squares / self._unseen
-        # They come in lumps, and most short waits meet none, so the likely addition is below the mean.
-        return mean * mean / (mean + visit)
+    def _with_other_models(self, ticket: Ticket, seconds: float, now: float) -> float:
+        """Adds the turn of what is loaded in its way, and those of the models that wait for its own to go."""
+        runner = ticket.entry.runner
+        residency = self._gpu.residency
+        need = residency.need(runner)
+        total = seconds
+        for weights in residency.loaded if need in (Need.LOAD, Need.RELOAD) else ():
+            if weights == runner.weights:
+                total = max(total, self._until_gone(weights, ticket, now))
+            elif residency.is_in_the_way(weights, runner.weights):
+                total += self._until_gone(weights, ticket, now)
+        for weights, order in islice(self._orders.backlogged.items(), SAMPLE):
+            rival = order.head()
+            if not rival or weights == runner.weights or not residency.clash(weights, runner.weights):
+                continue
+            if rival.entry.lane > ticket.entry.lane - ticket.entry.is_light:
+                continue
+            own_turn = self._model_turns.length(runner.weights, ticket, rival)
+            turns = (seconds // own_turn if own_turn else 1) + (rival.entry.lane < ticket.entry.lane)
+            if weights not in residency.loaded and need is Need.LOAD and rival.id < ticket.id:
+                turns += 1
+            theirs = self._model_turns.length(weights, rival, ticket)
+            switches = 2 * self._model_turns.switch_seconds(weights, runner.weights)
+            if turns:
+                own_load = switches / 2 if need is Need.LOAD or ticket.entry.is_light else 0.0  # which is no wait
+                total += min(self._model_backlog(weights) + switches, turns * (theirs + switches)) - own_load
+        return total
 
-    def _competes(self, one: Runner, other: Runner) -> bool:
-        return one == other or self._gpu.residency.clash(one, other)
+    def _until_gone(self, weights: str, ticket: Ticket, now: float) -> float:
+        left = self._left(self._gpu.inside(weights), now)
+        draining = max(left, default=0.0) * self._gpu.slot_count(weights)
+        stay = self._model_turns.stay(weights, ticket, ticket.entry.lane, now)
+        if not stay or stay.pauses:
+            return draining
+        return max(draining, min(stay.until - now, sum(left) + self._model_backlog(weights)))
+
+    def _left(self, attempts: list[Attempt], now: float) -> list[float]:
+        done = [self._gpu.progress(attempt, now) for attempt in attempts]
+        # One that is overdue gets a little longer.
+        return [
+            max(attempt.expected_seconds - so_far, so_far / 4) for attempt, so_far in zip(attempts, done, strict=True)
+        ]
 
     def _cost(self, ticket: Ticket) -> float:
         return self._costs.estimate(ticket.request, ticket.entry.runner.weights).total
 
-    def _backlog(self, queue: FlowQueue) -> float:
+    def _model_backlog(self, weights: str) -> float:
+        flows = self._orders[weights].backlogged
+        sample = list(islice(flows, SAMPLE))
+        seconds = sum(self._backlog(queue, weights) for flow in sample for queue in flow.kinds.values())
+        return seconds * len(flows) / len(sample) if sample else 0.0
+
+    def _backlog(self, queue: KindQueue, weights: str) -> float:
         if not queue.waiting:
             return 0.0
-        caller = queue.waiting.first().request.caller
-        return self._costs.prices(caller, queue.weights).estimate(queue.work).total
+        return self._costs.prices(queue.waiting.first().request, weights).estimate(queue.work).total
+
+
+def _is_outranked(attempt: Attempt, ticket: Ticket) -> bool:
+    """Whether it is a spare that would be recalled for the ticket."""
+    return attempt.is_spare and attempt.ticket.entry.lane > ticket.entry.lane

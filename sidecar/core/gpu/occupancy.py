@@ -1,115 +1,143 @@
-"""What is on the GPU now, and whose time it is."""
+"""What is inside the upstream now, which of it has a slot, and whose time it is."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping
 
 from sidecar.containers.recent import Recent
 from sidecar.core.estimates.costs import MOST_MODELS, Costs
 from sidecar.core.gpu.residency import Residency
 from sidecar.core.gpu.slot_discovery import SlotDiscovery
-from sidecar.core.queue.holds import Hold
-from sidecar.core.request import Runner, Usage
-from sidecar.core.snapshot import WaitReason
-from sidecar.core.ticket import Attempt, Ticket
+from sidecar.core.gpu.time_share import TimeShare
+from sidecar.core.request import Usage
+from sidecar.core.ticket import Attempt, Rank, Ticket
+
+
+class Model:
+    """One model's attempts, for as long as it has any."""
+
+    __slots__ = ("clock", "inside", "last_sent", "spares")
+
+    def __init__(self) -> None:
+        self.inside: list[Attempt] = []  # in the order sent
+        self.spares: list[Attempt] = []  # those of them that are not known to have a slot
+        self.clock = TimeShare()
+        self.last_sent = 0.0
 
 
 class Gpu:
     def __init__(self, costs: Costs) -> None:
-        self.fixed_slots: int | None = None
-        self.running: dict[Runner, list[Attempt]] = {}  # in the order sent, spares last
+        self.most_slots: int | None = None
+        self.stops_reading = False  # whether the upstream gives up a prompt when its client leaves
+        self.models: dict[str, Model] = {}  # by weights
         self.residency = Residency()
+        self.promoted: list[Attempt] = []  # spares that have got a slot; the lifecycle takes them
         self._costs = costs
         self._discoveries: Recent[str, SlotDiscovery] = Recent(MOST_MODELS)
-        self._busy_seconds = 0.0
-        # Time is split evenly between the attempts that hold a slot. `_share` sums up what each of them gets.
-        self._working = 0
-        self._share = 0.0
-        self._shared_out_at = 0.0
-        self._reads_abandoned_prompt = False
-        self._is_in_doubt = False  # of what is loaded
+        self._clock = TimeShare()
+        self._abandoned: str | None = None  # weights on which a prompt is still being read for nobody
+        self._wants_poll = False
 
-    def start(self, ticket: Ticket, is_aged: bool, is_warm: bool, now: float) -> Attempt:
-        self._share_out(now)
+    def set_most_slots(self, most: int | None) -> None:
+        if most != self.most_slots:
+            self.most_slots = most
+            self.forget_slots()  # none beyond the old ceiling was ever tried
+
+    def start(self, ticket: Ticket, rank: Rank, now: float) -> Attempt:
         request = ticket.request
         runner = ticket.entry.runner
-        is_spare = self.free_slots(runner) <= 0
-        inside = self.running.setdefault(runner, [])
+        is_spare = self.free_slots(runner.weights) <= 0
+        model = self.models.get(runner.weights)
+        if not model:
+            model = self.models[runner.weights] = Model()
+        in_its_way = model.inside if is_spare else ()
         attempt = Attempt(
             ticket=ticket,
             runner=runner,
+            rank=rank,
             sent=now,
             started=now,
-            concurrency=len(inside) + 1,
-            own_share=callers_of(inside).count(request.caller) / len(inside) if is_spare else 0.0,
-            is_spare=is_spare,
-            is_aged=is_aged,
-            is_warm=is_warm,
-            includes_others_work=self._reads_abandoned_prompt,
-            awaited_load=inside[0].load if inside and inside[0].answered is None else None,
+            concurrency=len(model.inside) + 1,
+            own_share=_share_of(request.caller, in_its_way),
+            was_spare=is_spare,
+            includes_others_work=self._abandoned == runner.weights,
+            awaited_load=model.inside[0].load if model.inside and model.inside[0].answered is None else None,
         )
-        inside.append(attempt)
-        self._reads_abandoned_prompt = False
-        if is_spare:
-            self._discoveries[runner.weights].spare_sent()
-        else:
-            self._give_slot(attempt)
         self.residency.start(attempt, now)
         attempt.expected_seconds = self._costs.estimate(request, runner.weights).total
         if attempt.load:
-            self._is_in_doubt = True
+            self._wants_poll = True
             attempt.expected_seconds += self._costs.load_seconds(runner.weights)
+            attempt.own_share = _share_of(request.caller, list(self.attempts()))
+        model.inside.append(attempt)
+        model.last_sent = now
+        if is_spare:
+            model.spares.append(attempt)
+        else:
+            self._give_slot(model, attempt, now)
         return attempt
 
-    def answered(self, attempt: Attempt, now: float) -> None:
-        if attempt.answered is None:
-            attempt.answered = now
-        if attempt.load:
-            self._is_in_doubt = True
-        if attempt.is_spare:  # it needed nobody's slot, so its time so far went to the others' account
-            self._share_out(now)
-            self._give_slot(attempt)
-            attempt.includes_others_work = True
+    def answered(self, attempt: Attempt, has_failed: bool, now: float) -> None:
+        attempt.answered = now
+        self._wants_poll |= attempt.load is not None
+        if not has_failed:
+            self.residency.answered(attempt)
+        if attempt.is_spare:
+            self._promote(self.models[attempt.runner.weights], attempt, now)
+            if not has_failed:  # it needed nobody's slot
+                attempt.includes_others_work = True
+                self._discovery(attempt.runner.weights).doubt()
+        elif attempt.was_spare and attempt.started > attempt.sent and attempt.ticket.request.streams:
+            self._discovery(attempt.runner.weights).is_full = True
 
     def stop(self, attempt: Attempt, now: float) -> None:
-        self._share_out(now)
-        if not attempt.is_spare:
-            attempt.gpu_seconds = self._share - attempt.share_at_start
-            self._working -= 1
-        attempt.ended = now
-        inside = self.running[attempt.runner]
-        inside.remove(attempt)
-        if not inside:
-            del self.running[attempt.runner]
-        for successor in inside[: self.slot_count(attempt.runner)]:
-            if successor.is_spare:
-                self._give_slot(successor)
-                successor.started = now
-        if attempt.answered is None and not attempt.is_spare:
-            self._reads_abandoned_prompt = True  # Ollama goes on with it, and the next request waits for that
-        if attempt.load or attempt.ticket.request.unloads:
-            self._is_in_doubt = True
-        if attempt.ticket.request.unloads:
-            self.residency.unload(attempt.runner.weights, attempt.ticket.request, now)
-
-    def learn(self, attempt: Attempt, usage: Usage, is_contended: bool) -> None:
-        """Learn from an attempt that ended with a whole answer, and correct its GPU time."""
         weights = attempt.runner.weights
+        model = self.models[weights]
+        attempt.ended = now
+        model.inside.remove(attempt)
+        if attempt.is_spare:
+            model.spares.remove(attempt)
+        else:
+            attempt.seconds = model.clock.change_workers(-1, now) - attempt.shares_at_start[0]
+            of_the_gpu = self._clock.change_workers(-1, now) - attempt.shares_at_start[1]
+            attempt.gpu_share = min(1.0, of_the_gpu / attempt.seconds) if attempt.seconds else 1.0
+            self._abandoned = weights if attempt.answered is None else None
+            for successor in model.spares[:1]:
+                successor.includes_others_work |= attempt.answered is None
+        self._fill_slots(weights, now)
+        if not model.inside:
+            del self.models[weights]
+        request = attempt.ticket.request
+        if request.unloads:
+            self.residency.unload(weights, request, now)
+        self._wants_poll |= request.unloads or attempt.load is not None or self.residency.pending is not None
+
+    def learn(self, attempt: Attempt, usage: Usage, now: float) -> None:
+        """Learn from an attempt that ended with a whole answer, and correct its start and its time."""
+        weights = attempt.runner.weights
+        latest_start = self._discovery(weights).learn(attempt, usage, self.inside(weights))
+        if attempt.was_spare and latest_start < attempt.started:  # it did not wait for as long as it seemed to
+            attempt.started = latest_start
+            attempt.includes_others_work = True
         if attempt.includes_others_work:
-            attempt.gpu_seconds = min(attempt.gpu_seconds, self._costs.own_seconds(attempt, usage))
-        load_seconds = self._costs.learn(attempt, usage, self.slot_count(attempt.runner))
+            attempt.seconds = min(attempt.seconds, self._costs.own_seconds(attempt, usage))
+        load_seconds = self._costs.learn(attempt, usage, self.slot_count(weights))
         if attempt.load or attempt.awaited_load:
             self._set_load_apart(attempt, usage, load_seconds)
-        if not self.fixed_slots:
-            discovery = self._discoveries.get(weights) or self._discoveries.remember(weights, SlotDiscovery())
-            discovery.learn(attempt, usage, is_contended)
+        self._fill_slots(weights, now)
 
-    def observe(self, loaded: Set[str] | None, now: float) -> None:
-        self.residency.observe(loaded, self.attempts(), now)
+    def note_full(self, weights: str) -> None:
+        self._discovery(weights).is_full = True
 
-    def take_doubt(self) -> bool:
+    def observe(self, contexts: Mapping[str, int] | None, now: float) -> None:
+        pending = self.residency.pending
+        self.residency.observe(contexts, self.attempts(), now)
+        if pending and pending.load and pending.ended is None and pending.load.began > pending.started:
+            self._restart(self.models[pending.runner.weights], pending.load.began, now)
+
+    def take_wish_to_poll(self) -> bool:
         """Whether the loaded models may have changed since the last call."""
-        was_in_doubt = self._is_in_doubt
-        self._is_in_doubt = False
-        return was_in_doubt
+        wants_poll = self._wants_poll
+        self._wants_poll = False
+        return wants_poll
 
     def forget_slots(self) -> None:
         self._discoveries.clear()
@@ -117,83 +145,70 @@ class Gpu:
     # Queries
 
     def attempts(self) -> Iterator[Attempt]:
-        for inside in self.running.values():
-            yield from inside
+        for model in self.models.values():
+            yield from model.inside
 
-    def slot_count(self, runner: Runner) -> int:
-        if self.fixed_slots:
-            return self.fixed_slots
-        discovery = self._discoveries.get(runner.weights)
-        return discovery.count if discovery else 1
+    def inside(self, weights: str) -> list[Attempt]:
+        return self.models[weights].inside if weights in self.models else []
 
-    def free_slots(self, runner: Runner) -> int:
-        return self.slot_count(runner) - len(self.running.get(runner, ()))
+    def working(self, weights: str) -> list[Attempt]:
+        return [attempt for attempt in self.inside(weights) if not attempt.is_spare]
 
-    def in_the_way(self, runner: Runner) -> list[Attempt]:
-        """The attempts on other runners that must end before this one can be loaded."""
-        if len(self.running) == 1 and runner in self.running:  # as is usual
-            return []
-        clashing = [inside for other, inside in self.running.items() if self.residency.clash(runner, other)]
-        return [attempt for inside in clashing for attempt in inside]
+    def spares(self, weights: str) -> list[Attempt]:
+        return self.models[weights].spares if weights in self.models else []
 
-    def hold_on(self, ticket: Ticket, may_be_spare: bool) -> Hold | None:
-        """Why the ticket cannot be sent now. None if it can."""
-        runner = ticket.entry.runner
-        loading = self.residency.loading
-        if loading and self._would_delay(loading, runner):
-            return Hold(WaitReason.MODEL_LOAD, callers_of([loading]), runner)
-        if not self.running:
-            return None
-        in_the_way = self.in_the_way(runner)
-        if in_the_way:
-            return Hold(WaitReason.ANOTHER_MODEL, callers_of(in_the_way), runner)
-        if self.free_slots(runner) > 0 or (may_be_spare and self._takes_spare(ticket)):
-            return None
-        return Hold(WaitReason.OTHER_CALLERS, callers_of(self.running[runner]), runner)
+    def slot_count(self, weights: str) -> int:
+        """As far as has been seen."""
+        discovery = self._discoveries.get(weights)
+        seen = discovery.count if discovery else 1
+        model = self.models.get(weights)
+        return max(seen, model.clock.workers) if model else seen
+
+    def free_slots(self, weights: str) -> int:
+        return self.slot_count(weights) - len(self.inside(weights))
+
+    def is_full(self, weights: str) -> bool:
+        """Whether its spares are known to be waiting, so that recalling one loses nothing."""
+        discovery = self._discoveries.get(weights)
+        return discovery is not None and discovery.is_full
 
     def progress(self, attempt: Attempt, now: float) -> float:
         """How far an attempt has come, in the same seconds as its `expected_seconds`."""
-        return 0.0 if attempt.is_spare else (now - attempt.started) / self.slot_count(attempt.runner)
+        return 0.0 if attempt.is_spare else (now - attempt.started) / self.slot_count(attempt.runner.weights)
 
     def busy_seconds(self, now: float) -> float:
-        return self._busy_seconds + (now - self._shared_out_at if self.running else 0.0)
+        return self._clock.busy_seconds(now)
 
     def gpu_seconds(self, attempt: Attempt, now: float) -> float:
         if attempt.is_spare or attempt.ended is not None:
             return attempt.gpu_seconds
-        return self._share_at(now) - attempt.share_at_start
+        return self._clock.share(now) - attempt.shares_at_start[1]
 
-    def _would_delay(self, loading: Attempt, runner: Runner) -> bool:
-        if runner == loading.runner or runner.weights not in self.residency.installed:
-            return False
-        # While the load waits for another model's answer, one that is loaded and idle is not in its way.
-        is_idle = runner not in self.running and not self.residency.needs_load(runner)
-        load_waits_for_another = bool(self.running.keys() - {loading.runner})
-        return not (is_idle and load_waits_for_another)
+    def _discovery(self, weights: str) -> SlotDiscovery:
+        discovery = self._discoveries.get(weights)
+        return discovery or self._discoveries.remember(weights, SlotDiscovery())
 
-    def _takes_spare(self, ticket: Ticket) -> bool:
-        inside = self.running[ticket.entry.runner]
-        discovery = self._discoveries.get(ticket.entry.runner.weights)
-        if self.fixed_slots or not discovery:
-            return False
-        if any(other.ticket.entry.lane > ticket.entry.lane for other in inside):  # one of those may have to give way
-            return False
-        expected = sum(other.expected_seconds for other in inside)
-        return discovery.takes_spare(len(inside), expected, ticket.entry.is_light)
+    def _fill_slots(self, weights: str, now: float) -> None:
+        model = self.models.get(weights)
+        while model and model.spares and model.clock.workers < self.slot_count(weights):
+            model.spares[0].started = now
+            self._promote(model, model.spares[0], now)
 
-    def _share_out(self, now: float) -> None:
-        """Due before the number of working attempts changes."""
-        self._busy_seconds = self.busy_seconds(now)
-        self._share = self._share_at(now)
-        self._shared_out_at = now
+    def _promote(self, model: Model, spare: Attempt, now: float) -> None:
+        model.spares.remove(spare)
+        self._give_slot(model, spare, now)
+        self.promoted.append(spare)
 
-    def _share_at(self, now: float) -> float:
-        return self._share + (now - self._shared_out_at) / self._working if self._working else self._share
-
-    def _give_slot(self, attempt: Attempt) -> None:
+    def _give_slot(self, model: Model, attempt: Attempt, now: float) -> None:
         attempt.is_spare = False
-        attempt.share_at_start = self._share
-        self._working += 1
+        attempt.shares_at_start = model.clock.change_workers(1, now), self._clock.change_workers(1, now)
+
+    def _restart(self, model: Model, began: float, now: float) -> None:
+        """Until the load began, its attempts were waiting for another model to go."""
+        for attempt in model.inside:
+            if not attempt.is_spare and attempt.answered is None and attempt.started < began:
+                attempt.started = began
+                attempt.shares_at_start = model.clock.share(now), self._clock.share(now)
 
     def _set_load_apart(self, attempt: Attempt, usage: Usage, own_load_seconds: float) -> None:
         """A load is paid for in full by whoever caused it, and by nobody who only waited for it."""
@@ -205,10 +220,14 @@ class Gpu:
             loaded_at = attempt.awaited_load.began + load_seconds if reported is None else attempt.sent + reported
             attempt.load_seconds = min(max(0.0, loaded_at - attempt.started), attempt.duration)
         if attempt.load_seconds:
-            attempt.gpu_seconds *= max(0.0, 1 - attempt.load_seconds / attempt.duration)
+            attempt.seconds *= 1 - attempt.load_seconds / attempt.duration
         if attempt.load and not attempt.load.payer:
-            attempt.gpu_seconds += attempt.load_seconds
+            attempt.seconds += attempt.load_seconds
 
 
 def callers_of(attempts: Iterable[Attempt]) -> tuple[str, ...]:
     return tuple(attempt.ticket.request.caller for attempt in attempts)
+
+
+def _share_of(caller: str, attempts: list[Attempt] | tuple[()]) -> float:
+    return callers_of(attempts).count(caller) / len(attempts) if attempts else 0.0

@@ -9,8 +9,7 @@ from sidecar.core.request import Priority
 from sidecar.core.ticket import Attempt, Ticket
 
 MOST_INTERRUPTIONS = 3
-# A job within this share of its expected end is left to finish.
-NEARLY_DONE = 0.2
+NEARLY_DONE = 0.2  # a job within this share of its expected end is left to finish
 LEAST_GAIN = 0.2
 
 
@@ -19,30 +18,17 @@ class Preemption(NamedTuple):
     ask_again_at: float = inf
 
 
-def make_way(gpu: Gpu, costs: Costs, waiting: Ticket, now: float) -> Preemption:
-    entry = waiting.entry
-    in_the_way = gpu.in_the_way(entry.runner)
-    blockers = in_the_way or gpu.running.get(entry.runner, [])
-
-    # A spare has not begun, so nothing is lost by taking it back.
-    spares = [attempt for attempt in blockers if attempt.is_spare and attempt.ticket.entry.lane > entry.lane]
-    if spares:
-        return Preemption(spares)
-
+def make_way(gpu: Gpu, costs: Costs, waiting: Ticket, blockers: list[Attempt], needed: int, now: float) -> Preemption:
+    """Of the attempts in the ticket's way, `needed` have to go: one for a slot, and all for another model."""
     priority = waiting.request.priority
-    is_chat = priority is Priority.INTERACTIVE or (priority is Priority.NORMAL and entry.is_light)
-    one_slot_would_do = gpu.free_slots(entry.runner) == 0
-    if not is_chat or not (in_the_way or one_slot_would_do):
+    is_light = waiting.entry.is_light
+    if not (priority is Priority.INTERACTIVE or (priority is Priority.NORMAL and is_light)):
         return Preemption([])
-
-    candidates = [attempt for attempt in blockers if entry.is_light or not attempt.is_aged]
+    candidates = [attempt for attempt in blockers if is_light or attempt.rank.precedence >= 0]  # not here by ageing
     delays = {attempt: _delay(gpu, costs, attempt, now) for attempt in candidates}
     ready = [attempt for attempt, delay in delays.items() if delay <= 0]
-    # For a slot one will do, and the youngest has the least to lose. Another model has to go as a whole.
-    needed = len(in_the_way) or 1
-    give_way = ready[-needed:] if len(ready) >= needed else []
-    soonest = min((delay for delay in delays.values() if delay > 0), default=inf)
-    return Preemption(give_way, now + max(soonest, 0.01))
+    give_way = ready[-needed:] if len(ready) >= needed else []  # the youngest has the least to lose
+    return Preemption(give_way, now + min((delay for delay in delays.values() if delay > 0), default=inf))
 
 
 def _delay(gpu: Gpu, costs: Costs, attempt: Attempt, now: float) -> float:
@@ -52,16 +38,17 @@ def _delay(gpu: Gpu, costs: Costs, attempt: Attempt, now: float) -> float:
     if (
         request.priority is not Priority.BACKGROUND
         or attempt.answered is not None
+        or attempt is gpu.residency.pending
         or attempt.ticket.interruptions >= MOST_INTERRUPTIONS
         or request.work.max_tokens == 0
     ):
         return inf
-    loaded_at = attempt.sent + costs.load_seconds(weights)
+    loaded_at = attempt.started + costs.load_seconds(weights)
     if attempt.load and now < loaded_at:  # hanging up would abort the load
         return loaded_at - now
-    # Reading the prompt cannot be stopped, so only the generation that is left can be gained.
     left = attempt.expected_seconds - gpu.progress(attempt, now)
+    gain = left if gpu.stops_reading else min(left, costs.estimate(request, weights).output)
     least_gain = max(LEAST_GAIN, NEARLY_DONE * attempt.expected_seconds)
-    if min(left, costs.estimate(request, weights).output) > least_gain:
+    if gain > least_gain:
         return 0.0
     return left + least_gain  # by then the estimate has been proved wrong

@@ -1,13 +1,35 @@
-"""Which models are loaded, and which cannot be loaded together. The second is learned from evictions."""
+"""Which models are loaded, with which options, and which cannot be loaded together. All of it is observed."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
+from enum import Enum, auto
 from typing import NamedTuple
 
+from msgspec import Struct
+
+from sidecar.containers.recent import Recent
+from sidecar.core.estimates.costs import MOST_MODELS
 from sidecar.core.request import Request, Runner
 from sidecar.core.ticket import Attempt, Load
 
 # Ollama's default. A model that somebody unloaded longer ago would have gone by itself.
 KEEP_ALIVE_SECONDS = 300.0
+CONTEXT = "num_ctx"
+
+
+class Need(Enum):
+    """What Ollama has to do before it can serve a runner."""
+
+    NOTHING = auto()
+    LOAD = auto()
+    RELOAD = auto()  # the same weights are loaded with other options
+    MAYBE_RELOAD = auto()  # it leaves the context to Ollama, whose default has not been seen
+
+
+class Loaded(Struct):
+    since: float
+    runner: Runner | None = None  # None: somebody else loaded it
+    context: int = 0  # as the upstream lists it, if it does
+    embeds: bool = False
 
 
 class _Unload(NamedTuple):
@@ -18,76 +40,153 @@ class _Unload(NamedTuple):
 class Residency:
     def __init__(self) -> None:
         self.installed: Set[str] = frozenset()  # any other weights load nothing
-        self.loaded: dict[str, Runner | None] = {}  # None: loaded by somebody else, with unknown options
-        # Ollama puts off a load for as long as the model in its way gets requests,
-        # so nothing else is sent until this one is seen to be under way.
-        self.loading: Attempt | None = None
-        self._exclusive: set[tuple[str, str]] = set()
+        self.loaded: dict[str, Loaded] = {}
+        self.pending: Attempt | None = None  # whose load has not been seen to get under way
+        self._default_contexts: Recent[str, int] = Recent(MOST_MODELS)
+        self._unfit: Recent[str, set[frozenset[str]]] = Recent(MOST_MODELS)  # for each, the sets that it cannot join
+        self._companions: Recent[str, set[str]] = Recent(MOST_MODELS)  # that each has been seen beside
         self._unloads: dict[str, _Unload] = {}  # by weights; each takes effect once its model is idle
+        self._observed_at = 0.0
 
     def start(self, attempt: Attempt, now: float) -> None:
         runner = attempt.runner
-        is_alone = attempt.concurrency == 1
-        unload = self._unloads.pop(runner.weights, None) if is_alone else None
+        if self.pending and self.pending.runner == runner and self.pending.ended is None:
+            attempt.awaited_load = self.pending.load
+            return
+        unload = self._unloads.pop(runner.weights, None) if attempt.concurrency == 1 else None
         if unload:
             self.loaded.pop(runner.weights, None)
-        if unload or (is_alone and self.needs_load(runner)):
-            self._begin_load(attempt, _payer(unload, attempt, now), now)
-        elif runner.weights in self.loaded:
-            self.loaded[runner.weights] = runner
+        need = self.need(runner)
+        if need is Need.NOTHING:
+            if runner.weights in self.loaded:
+                self.loaded[runner.weights].runner = self.loaded[runner.weights].runner or runner
+            return
+        attempt.load = Load(now, need is Need.RELOAD, _payer(unload, attempt, now), need is not Need.MAYBE_RELOAD)
+        self.pending = attempt
+        if need is Need.LOAD:  # the next poll may come too late for the record
+            attempt.load.evicts = bool(self.crowds(runner.weights, self.loaded.keys() - self._unloads.keys()))
+        if need is not Need.MAYBE_RELOAD:
+            self.loaded[runner.weights] = Loaded(now, runner, embeds=attempt.ticket.request.work.max_tokens == 0)
+
+    def answered(self, attempt: Attempt) -> None:
+        """Whatever Ollama had to do for it is done."""
+        if attempt.load and not attempt.load.is_certain:
+            attempt.load = None  # the context that is listed never changed
+            self.pending = None if self.pending is attempt else self.pending
+            if attempt.runner.weights in self.loaded:
+                self.loaded[attempt.runner.weights].runner = attempt.runner
 
     def unload(self, weights: str, request: Request, now: float) -> None:
         """The request has asked Ollama to unload the model."""
         if weights in self.loaded:
             self._unloads[weights] = _Unload(request, now)
 
-    def observe(self, present: Set[str] | None, running: Iterable[Attempt], now: float) -> None:
-        """Take in the upstream's list of loaded models, or None if it gave none."""
-        if present is None:
-            self.loading = None
+    def observe(self, contexts: Mapping[str, int] | None, inside: Iterable[Attempt], now: float) -> None:
+        """Take in the upstream's list of loaded models with their contexts, or None if it gave none."""
+        if contexts is None:
+            self.pending = None
             return
-        gone = self.loaded.keys() - present
-        if self.loading:
-            self._observe_load(self.loading, present, gone - self._unloads.keys())
-        self._exclusive -= {(one, other) for one in present for other in present}
-        self.loaded = {weights: self.loaded.get(weights) for weights in present}
-        for attempt in running:
-            if attempt.runner.weights in gone:
-                self.loaded[attempt.runner.weights] = attempt.runner
-                if attempt.answered is None and not self.loading:  # it was pushed out, and must be loaded again
-                    attempt.load = attempt.load or Load(now, evicts=False, payer=None)
-                    self.loading = attempt
+        gone = self.loaded.keys() - contexts.keys()
+        was_settled = self.pending is None or self.pending.answered is not None
+        unanswered = {attempt.runner.weights: attempt for attempt in inside if attempt.answered is None}
+        if self.pending:
+            self._observe_load(self.pending, contexts, gone - self._unloads.keys(), now)
+        self._learn_what_fits(contexts.keys())
+        for weights in gone:
+            attempt = unanswered.get(weights)
+            if not attempt:
+                del self.loaded[weights]
+            elif not self.pending and not attempt.load:  # it was pushed out before the request reached it
+                attempt.load = Load(now, evicts=False)
+                self.pending = attempt
+        for weights, context in contexts.items():
+            loaded = self.loaded.setdefault(weights, Loaded(now))
+            loaded.context = context
+            if was_settled and context and loaded.runner and CONTEXT not in dict(loaded.runner.options):
+                self._default_contexts.remember(weights, context)
+        self._observed_at = now
 
     # Queries
 
-    def needs_load(self, runner: Runner) -> bool:
-        if runner.weights in self._unloads:
-            return True
-        if runner.weights not in self.loaded:
-            return runner.weights in self.installed
-        return self.loaded[runner.weights] not in (runner, None)
+    def need(self, runner: Runner) -> Need:
+        loaded = self.loaded.get(runner.weights)
+        if not loaded:
+            return Need.LOAD if runner.weights in self.installed else Need.NOTHING
+        if loaded.runner == runner:
+            return Need.NOTHING
+        wanted = dict(runner.options)
+        wanted_context = wanted.pop(CONTEXT, None) or self._default_contexts.get(runner.weights)
+        if not loaded.runner:
+            return Need.RELOAD if wanted_context and loaded.context not in (0, wanted_context) else Need.NOTHING
+        options = dict(loaded.runner.options)
+        context = options.pop(CONTEXT, None) or self._default_contexts.get(runner.weights)
+        if options != wanted:
+            return Need.RELOAD
+        if context and wanted_context:
+            return Need.NOTHING if context == wanted_context else Need.RELOAD
+        return Need.MAYBE_RELOAD if loaded.context else Need.RELOAD
 
-    def clash(self, one: Runner, other: Runner) -> bool:
-        return one != other and (one.weights == other.weights or (one.weights, other.weights) in self._exclusive)
+    def is_unloading(self, weights: str) -> bool:
+        return weights in self._unloads
 
-    def _begin_load(self, attempt: Attempt, payer: Request | None, now: float) -> None:
-        runner = attempt.runner
-        evicted = [weights for weights, other in self.loaded.items() if self.clash(runner, other or Runner(weights))]
-        for weights in evicted:
-            del self.loaded[weights]
-        self.loaded[runner.weights] = runner
-        attempt.load = Load(now, evicts=any(weights not in self._unloads for weights in evicted), payer=payer)
-        self.loading = attempt
+    def crowds(self, newcomer: str, others: Set[str]) -> list[frozenset[str]]:
+        """The sets among `others` that the newcomer is known not to fit beside. One of each has to go."""
+        return [crowd for crowd in self._unfit.get(newcomer, ()) if crowd <= others]
 
-    def _observe_load(self, attempt: Attempt, present: Set[str], gone: Set[str]) -> None:
-        assert attempt.load
+    def is_in_the_way(self, weights: str, newcomer: str) -> bool:
+        """Whether the model is among those loaded of which one has to go for the newcomer."""
+        return newcomer not in self.loaded and any(
+            weights in crowd for crowd in self.crowds(newcomer, self.loaded.keys())
+        )
+
+    def is_pushed_out(self, weights: str) -> bool:
+        """Whether the pending load may take the model's place as soon as it is idle, before any list shows that."""
+        if not self.pending or self.pending.ended is not None:
+            return False
+        return any(weights in crowd for crowd in self.crowds(self.pending.runner.weights, self.loaded.keys()))
+
+    def clash(self, one: str, other: str) -> bool:
+        """Whether the two never fit together, whatever else is loaded."""
+        return bool(self.crowds(one, {other}))
+
+    def fits_beside(self, newcomer: str, other: str) -> bool:
+        return other in self._companions.get(newcomer, ())
+
+    def _observe_load(self, attempt: Attempt, contexts: Mapping[str, int], gone: Set[str], now: float) -> None:
+        load = attempt.load
+        assert load
         newcomer = attempt.runner.weights
-        for evicted in gone - {newcomer}:
-            self._exclusive |= {(newcomer, evicted), (evicted, newcomer)}
-            attempt.load.evicts = True
+        loaded = self.loaded.get(newcomer)
+        if not load.is_certain and loaded and contexts.get(newcomer) != loaded.context:
+            load.is_certain = load.evicts = True
+            load.began = max(load.began, self._observed_at)
+            self.loaded[newcomer] = Loaded(load.began, attempt.runner)
+        evicted = gone - {newcomer}
+        if evicted:
+            load.evicts = True
+            load.began = max(load.began, self._observed_at)  # until then it was waiting for them
+            if loaded:
+                loaded.since = load.began
+        for victim in evicted:
+            stayers = contexts.keys() - {newcomer}
+            self._note_unfit(newcomer, {victim, *stayers})
+            # A large model may push out an embedder that would have fitted in beside it.
+            if not self.loaded[victim].embeds:
+                self._note_unfit(victim, {newcomer, *stayers})
         is_over = attempt.answered is not None or attempt.ended is not None
-        if newcomer in present or is_over:
-            self.loading = None
+        if is_over or (load.is_certain and newcomer in contexts):
+            self.pending = None
+
+    def _note_unfit(self, newcomer: str, crowd: set[str]) -> None:
+        # An embedder is too small to matter, and only the first model in the way would be known as such.
+        large = {weights for weights in crowd if not (weights in self.loaded and self.loaded[weights].embeds)}
+        self._unfit.remember(newcomer, self._unfit.get(newcomer) or set()).add(frozenset(large or crowd))
+
+    def _learn_what_fits(self, together: Set[str]) -> None:
+        for weights in together:
+            self._companions.remember(weights, self._companions.get(weights) or set()).update(together)
+            if weights in self._unfit:
+                self._unfit[weights].difference_update(self.crowds(weights, together))
 
 
 def _payer(unload: _Unload | None, attempt: Attempt, now: float) -> Request | None:

@@ -1,12 +1,11 @@
 """Turns: what is warm may overtake the fair order for a while, and the GPU may briefly wait for it.
 
-Why. A conversation's prompt is cached until another one takes its slot, and a model stays loaded until one that
-clashes with it runs. The fair order changes callers as often as it can, which is the worst order for both.
+Why. A prompt is cached until another takes its slot, and getting it back takes time: it is read again, or copied from
+RAM. The fair order changes callers as often as it can, which is the worst order for that.
 
 The rule. The *holder* of a slot is the request that ran in it last. Its *saving* is the time that its sequel would
-lose if somebody else went first: the prompt read again, or the model loaded again. The holder keeps the slot until
-it is TURN_PER_SAVING savings ahead of its *rival*, who is next in the fair order. It never keeps it for longer than
-`max_turn`, and never against a rival in an earlier lane.
+lose if somebody else went first. The holder keeps the slot until it is TURN_PER_SAVING savings ahead of its *rival*,
+who is next in the fair order. It never keeps it for longer than `max_turn`, and never against an earlier lane.
 
 The pause. An agent sends its next request just after the last one ends, so nothing of its own is waiting then.
 Like a disk scheduler, we keep the slot idle for it if that has paid before, at the agent's own expense.
@@ -15,32 +14,45 @@ Like a disk scheduler, we keep the slot idle for it if that has paid before, at 
     In the fair order they alternate, so each request takes 5 s: 12 requests a minute.
     With turns the saving is 4 s, so a turn lasts until the holder is 40 s ahead. It starts 40 s behind, and so
     `max_turn` ends it first, after 60 s: one cold request and 54 warm ones in 65 s, or 51 requests a minute.
+
+Never worse. If the sequel came before the rival, Ollama alone would not switch at all. Then the turn lasts for PAYBACK
+savings, so that being fair costs only a few percent. model_turns.py has the same for the loading of models.
 """
 
+from itertools import islice
 from math import inf
 
 from msgspec import Struct
 
 from sidecar.containers.recent import Recent
-from sidecar.core.estimates.costs import Costs
+from sidecar.core.estimates.costs import MOST_MODELS, Costs
 from sidecar.core.gpu.occupancy import Gpu
-from sidecar.core.queue.fair_order import ABSENT_FLOWS, FairOrder, lane_of
-from sidecar.core.request import Runner, Usage
+from sidecar.core.queue.fair_order import REMEMBERED, SAMPLE
+from sidecar.core.queue.flows import READING_SECONDS
+from sidecar.core.queue.lanes import AGEING, lane_of
+from sidecar.core.queue.orders import Orders
+from sidecar.core.request import Request, Usage
 from sidecar.core.ticket import Attempt, Ticket
-from sidecar.core.warmth.conversations import Conversation, Conversations
-from sidecar.core.warmth.think_time import ThinkTime
+from sidecar.core.warmth.sequences import Sequence
 
-# A turn may be this many times the cost of a switch, which keeps switching to about a tenth of the time.
 TURN_PER_SAVING = 10
-MOST_RUNNERS = 16
+PAYBACK = 30
 
 
-class Sequence(Struct, frozen=True):
-    """What the requests that follow each other have in common."""
+class TurnLengths(Struct, frozen=True):
+    max_turn: float | None = None
 
-    caller: str
-    think_time: ThinkTime  # of the caller on this runner
-    conversation: Conversation | None
+    def by_choice(self, saving: float) -> float:
+        """Of a turn that Ollama alone would not give."""
+        return min(self.longest, TURN_PER_SAVING * saving)
+
+    def to_pay_back(self, saving: float) -> float:
+        """Of a turn that Ollama alone would not end."""
+        return min(inf if self.max_turn is None else self.max_turn, PAYBACK * saving)
+
+    @property
+    def longest(self) -> float:
+        return AGEING if self.max_turn is None else self.max_turn
 
 
 class Holder(Struct, eq=False):
@@ -48,6 +60,8 @@ class Holder(Struct, eq=False):
 
     attempt: Attempt
     sequence: Sequence
+    lost_bytes: int  # of its prompt, by a switch before it
+    turn_began: float | None  # once it, or one that it follows, has gone before a rival
     kept_until: float = 0.0  # if the slot was kept idle for it
 
 
@@ -60,243 +74,219 @@ class Claim(Struct, frozen=True):
 
 
 class Turns:
-    def __init__(self, order: FairOrder, gpu: Gpu, costs: Costs) -> None:
-        self.max_turn = 0.0
+    def __init__(self, orders: Orders, gpu: Gpu, costs: Costs) -> None:
+        self.lengths = TurnLengths()
         self.paused_seconds = 0.0
-        self._order = order
+        self._orders = orders
         self._gpu = gpu
         self._costs = costs
-        self._conversations = Conversations()
-        self._think_times: Recent[tuple[str, Runner], ThinkTime] = Recent(ABSENT_FLOWS)
-        self._sequences: dict[Ticket, Sequence] = {}
-        self._holders: Recent[Runner, list[Holder]] = Recent(MOST_RUNNERS)
-        self._began: Recent[Runner, float] = Recent(MOST_RUNNERS)  # of the turn under way
+        self._sequences: Recent[tuple[str, int, str], Sequence] = Recent(REMEMBERED)  # by caller, kind and weights
+        self._like_callers: Recent[tuple[int, str], Sequence] = Recent(REMEMBERED)  # for one that has yet to return
+        self._followed_bytes: dict[Ticket, int] = {}  # that each shares with the request that it follows
+        self._holders: Recent[str, list[Holder]] = Recent(MOST_MODELS)
 
-    def join(self, ticket: Ticket, runner: Runner, now: float) -> float:
-        """Returns how long its caller may have been away and still be in the middle of something."""
-        caller = ticket.request.caller
-        think_time = self._think_times.get((caller, runner)) or ThinkTime()
-        self._think_times.remember((caller, runner), think_time)
-        think_time.arrive(now)
-        conversation = self._conversations.join(ticket.request, runner)
-        self._sequences[ticket] = Sequence(caller, think_time, conversation)
-        if conversation:
-            conversation.think_time.arrive(now)
-        return max(self._saving(conversation, runner), think_time.patience(self._costs.load_seconds(runner.weights)))
+    def join(self, ticket: Ticket, weights: str, now: float) -> bool:
+        """Returns whether its caller was away only for the moment between two requests."""
+        request = ticket.request
+        key = (request.caller, request.kind, weights)
+        sequence = self._sequences.remember(key, self._sequences.get(key) or Sequence())
+        is_first_return = not sequence.has_returned
+        shared, gap = sequence.arrive(request.work, now)
+        self._followed_bytes[ticket] = shared
+        if is_first_return and gap < inf:
+            self._like(request, weights).note_return(gap, sequence.kept_share)
+        saving = max(sequence.saving(shared, self._costs.speed(weights)), self._costs.load_seconds(weights))
+        return gap < min(sequence.patience(saving), READING_SECONDS)
 
-    def leave(self, ticket: Ticket, now: float) -> None:
-        sequence = self._sequences.pop(ticket)
-        sequence.think_time.leave(now)
-        if sequence.conversation:
-            sequence.conversation.think_time.leave(now)
-
-    def add(self, ticket: Ticket) -> None:
-        conversation = self.conversation_of(ticket)
-        if conversation:
-            conversation.waiting.put(ticket, ticket.id)
-
-    def remove(self, ticket: Ticket) -> None:
-        conversation = self.conversation_of(ticket)
-        if conversation:
-            conversation.waiting.discard(ticket)
+    def leave(self, ticket: Ticket) -> None:
+        del self._followed_bytes[ticket]
 
     def keep(self, claim: Claim, now: float) -> None:
         """Honour a claim. A turn begins once its holder is warm: its cold start was in the fair order."""
         holder = claim.holder
-        if holder.attempt.ended is None:
-            return
-        if holder.attempt.runner not in self._began:
-            self._began.remember(holder.attempt.runner, now)
-        if not claim.sequel:
+        if holder.turn_began is None and (claim.sequel or holder.attempt.ended is not None):
+            holder.turn_began = now
+        if not claim.sequel and holder.attempt.ended is not None:
             holder.kept_until = claim.until
 
-    def start(self, attempt: Attempt, is_in_order: bool, now: float) -> None:
-        runner = attempt.runner
-        if attempt.load:
-            self._forget_evicted(runner, now)
-        sequence = self._sequences[attempt.ticket]
-        holders = self._holders.remember(runner, self._holders.get(runner) or [])
-        replaced = self._replaced(holders, sequence, runner, now)
-        if replaced:
-            holders.remove(replaced)
-            self._charge_pause(replaced, now)
-        holders.append(Holder(attempt, sequence))
-        if not is_in_order:
-            self._began.remember(runner, self._began.get(runner, now))
-        elif not attempt.is_warm or not self._order.backlogged:
-            self._began.pop(runner, None)
+    def start(self, attempt: Attempt, now: float) -> None:
+        request = attempt.ticket.request
+        weights = attempt.runner.weights
+        if attempt.load and attempt.load.is_certain:
+            self.forget(weights, now)
+        holders = self._holders.remember(weights, self._holders.get(weights) or [])
+        sequence = self._sequences.get((request.caller, request.kind, weights)) or Sequence()
+        slots = self._gpu.slot_count(weights)
+        before = self._predecessor(holders[-slots:] if attempt.was_spare else _vacated(holders), request, sequence)
+        cached = before.attempt.ticket.request.work.bytes_shared_with(request.work) if before else 0
+        lost_bytes = max(0, (self._followed_bytes[attempt.ticket] or request.work.prompt_bytes) - cached)
+        follows = before is not None and before.sequence is sequence
+        if follows and not self._followed_bytes[attempt.ticket]:  # it came before the one that it follows had ended
+            lost_bytes = 0 if cached else lost_bytes
+        if before and before.attempt.ended is not None and (follows or len(holders) >= slots):
+            self._vacate(holders, before, follows, now)
+        holders.append(Holder(attempt, sequence, lost_bytes, before.turn_began if before and follows else None))
 
-    def stop(self, attempt: Attempt, is_whole: bool) -> None:
-        if not is_whole or self._has_too_many_holders(attempt.runner):
-            self._drop(attempt)
+    def stop(self, attempt: Attempt, is_whole: bool, now: float) -> Holder | None:
+        holders = self._holders.get(attempt.runner.weights, [])
+        holder = next((holder for holder in holders if holder.attempt is attempt), None)
+        if holder and is_whole:
+            holder.sequence.leave(attempt.ticket.request.work, now)
+        spare_took_its_slot = len(holders) > self._gpu.slot_count(attempt.runner.weights)
+        if holder and (spare_took_its_slot or not is_whole or attempt.ticket.request.unloads):
+            holders.remove(holder)
+        return holder
 
-    def learn(self, attempt: Attempt, usage: Usage) -> None:
-        conversation = self.conversation_of(attempt.ticket)
-        if conversation:
-            conversation.learn(attempt, usage)
-        if self._has_too_many_holders(attempt.runner):  # the answer may have shown that there are fewer slots
-            self._drop(attempt)
+    def learn(self, holder: Holder, usage: Usage) -> float:
+        """Returns the seconds that the attempt lost to a switch."""
+        attempt = holder.attempt
+        if not attempt.ticket.request.work.prefix_checksums or attempt.includes_others_work:
+            return 0.0
+        is_new = not self._followed_bytes[attempt.ticket]
+        holder.sequence.learn(attempt, usage, holder.lost_bytes, is_new)
+        if holder.lost_bytes:
+            self._like(attempt.ticket.request, attempt.runner.weights).learn(attempt, usage, holder.lost_bytes, is_new)
+        return 0.0 if is_new else holder.sequence.saving(holder.lost_bytes, self._costs.speed(attempt.runner.weights))
+
+    def forget(self, weights: str, now: float) -> None:
+        """The model has lost its slots."""
+        for holder in self._holders.pop(weights, []):
+            self._charge_pause(holder, now)
 
     # Queries
 
-    def conversation_of(self, ticket: Ticket) -> Conversation | None:
-        sequence = self._sequences.get(ticket)
-        return sequence.conversation if sequence else None
+    def holders(self, weights: str) -> list[Holder]:
+        return self._holders.get(weights, [])
 
-    def is_warm(self, ticket: Ticket) -> bool:
-        """Whether the slot that the ticket would get has just run its predecessor."""
-        runner = ticket.entry.runner
-        would_be_spare = self._gpu.free_slots(runner) <= 0
-        if not would_be_spare and self._gpu.residency.needs_load(runner):
-            return False
-        sequence = self._sequences[ticket]
-        for holder in self._holders.get(runner, ()):
-            if holder.sequence == sequence and (would_be_spare or holder.attempt.ended is not None):
-                return True
-        return False
-
-    def claims_against(self, rival: Ticket, now: float) -> list[Claim]:
-        """The claims that go before `rival`, who is next in the fair order."""
-        wanted = rival.entry.runner
-        residency = self._gpu.residency
-        for runner, holders in self._holders.items():
-            if runner == wanted:
-                claims = self._claims_for_prompts(holders, rival, now)
-            elif residency.clash(wanted, runner) and not residency.needs_load(runner):
-                claims = self._claims_for_model(holders, rival, now)
-            else:
-                continue
-            if claims:
-                return claims
-        return []
-
-    def leave_no_room(self, claims: list[Claim], rival: Ticket) -> bool:
-        """The rival may have any slot that is not claimed, and may be sent ahead only if none is."""
-        runner = rival.entry.runner
-        return claims[0].holder.attempt.runner != runner or len(claims) >= self._gpu.free_slots(runner)
-
-    def expected_turn(self, ticket: Ticket) -> float:
-        """The turn that the ticket's conversation is likely to get."""
-        conversation = self.conversation_of(ticket)
-        saving = self._saving(conversation, ticket.entry.runner)
-        return self.length(saving) if conversation and conversation.think_time.patience(saving) else 0.0
-
-    def length(self, saving: float) -> float:
-        return min(self.max_turn, TURN_PER_SAVING * saving)
-
-    def switch_cost(self, one: Runner, other: Runner) -> float:
-        return max(self._costs.load_seconds(one.weights), self._costs.load_seconds(other.weights))
-
-    def _saving(self, conversation: Conversation | None, runner: Runner) -> float:
-        return conversation.saving(self._costs.speed(runner.weights)) if conversation else 0.0
-
-    def _claims_for_prompts(self, holders: list[Holder], rival: Ticket, now: float) -> list[Claim]:
-        is_full = self._gpu.free_slots(rival.entry.runner) <= 0
+    def claims_against(self, rival: Ticket, precedence: float, now: float) -> list[Claim]:
+        """The claims that go before `rival`, who is next in the fair order. One that has a sequel stands alone."""
+        weights = rival.entry.runner.weights
+        is_full = self._gpu.free_slots(weights) <= 0
         claims = []
-        for holder in holders:
-            if holder.sequence.conversation and (is_full or holder.attempt.ended is not None):
-                if holder.sequence == self._sequences[rival]:  # the fair order agrees with the turn
-                    return []
-                claim = self._claim_for_conversation(holder, 0.0, rival, now)
+        for holder in self.holders(weights):
+            attempt = holder.attempt
+            if attempt.ticket.request.work.prefix_checksums and (is_full or attempt.ended is not None):
+                claim = self._claim(holder, rival, precedence, now)
                 if claim and claim.sequel:
                     return [claim]
                 if claim:
                     claims.append(claim)
         return claims
 
-    def _claims_for_model(self, holders: list[Holder], rival: Ticket, now: float) -> list[Claim]:
-        """Any request for the loaded runner will do as a sequel, though the holder's own conversation goes first."""
-        claims = []
-        for holder in holders:
-            runner = holder.attempt.runner
-            saving = self.switch_cost(runner, rival.entry.runner)
-            claim = self._claim_for_conversation(holder, saving, rival, now)
-            has_room_beside = holder.attempt.ended is None and self._gpu.free_slots(runner) > 0
-            if not claim or has_room_beside:
-                sequel = self._order.next_for(runner)
-                claim = self._claim(holder, sequel, holder.sequence.think_time, saving, rival, now) or claim
-            if claim and claim.sequel:
-                return [claim]
-            if claim:
-                claims.append(claim)
-        return claims
-
-    def _claim_for_conversation(self, holder: Holder, least_saving: float, rival: Ticket, now: float) -> Claim | None:
-        conversation = holder.sequence.conversation
-        if not conversation:
+    def pause_for(self, holder: Holder, saving: float, turn_ends: float, now: float) -> Claim | None:
+        """A claim to keep the slot idle, if the holder's next request is likely to come in time."""
+        attempt = holder.attempt
+        patience = self._rhythm(holder).patience(saving)
+        if not patience or turn_ends <= now or attempt.ticket.request.unloads:
             return None
-        sequel = conversation.waiting.first() if conversation.waiting else None
-        saving = max(least_saving, self._saving(conversation, holder.attempt.runner))
-        return self._claim(holder, sequel, conversation.think_time, saving, rival, now)
-
-    def _claim(
-        self, holder: Holder, sequel: Ticket | None, think_time: ThinkTime, saving: float, rival: Ticket, now: float
-    ) -> Claim | None:
-        if not saving:
-            return None
-        turn_ends = self._turn_ends(holder, sequel, saving, rival, now)
-        if turn_ends <= now:
-            return None
-        if sequel:
-            return Claim(holder, sequel)
-        patience = think_time.patience(saving)
-        if not patience:
-            return None
-        if holder.attempt.ended is None:
+        if attempt.ended is None:
             return Claim(holder, None)
-        until = min(holder.attempt.ended + patience, turn_ends)
+        until = min(attempt.ended + patience, turn_ends)
         return Claim(holder, None, until) if until > now else None
 
-    def _turn_ends(self, holder: Holder, sequel: Ticket | None, saving: float, rival: Ticket, now: float) -> float:
-        """The last moment at which a request may start in the holder's turn."""
-        runner = holder.attempt.runner
-        request = (sequel or holder.attempt.ticket).request
-        # Whoever comes straight back is not light.
-        lane = sequel.entry.lane if sequel else lane_of(request.priority, is_light=False)
-        if self._order.precedence(rival.entry.lane) < lane:
-            return now
+    def prompt_saving(self, holder: Holder) -> float:
+        """What the holder's next request would lose with all of its cached prompt."""
+        return self._saving(holder, self._rhythm(holder).kept_share * holder.attempt.ticket.request.work.prompt_bytes)
 
-        began = self._began.get(runner, now)
-        own = self._order.flow_for(request)
-        other = self._order.flow_for(rival.request)
+    def expected_turn(self, request: Request, weights: str) -> float:
+        """The turn that such a request is likely to begin."""
+        sequence = self._sequences.get((request.caller, request.kind, weights))
+        if not sequence:
+            return 0.0
+        saving = sequence.saving(sequence.kept_share * request.work.prompt_bytes, self._costs.speed(weights))
+        return self.lengths.by_choice(saving) if sequence.patience(saving) else 0.0
+
+    def _claim(self, holder: Holder, rival: Ticket, precedence: float, now: float) -> Claim | None:
+        attempt = holder.attempt
+        request = attempt.ticket.request
+        lane = lane_of(request.priority, is_light=False)  # whoever comes straight back is not light
+        if precedence < 0 or rival.entry.lane < lane:
+            return None
+        left_by_rival = request.work.bytes_shared_with(rival.request.work)
+        sequel, kept_by_sequel = self._best_sequel(attempt)
+        expected = self._rhythm(holder).kept_share * request.work.prompt_bytes
+
+        saving = self._saving(holder, expected - max(left_by_rival, kept_by_sequel))
+        turn_ends = self._turn_ends(holder, self._saving(holder, expected - left_by_rival), rival, now)
+        pause = self.pause_for(holder, saving, turn_ends, now) if saving else None
+        if pause or not sequel:
+            return pause
+        saving = self._saving(holder, kept_by_sequel - left_by_rival)
+        began = now if holder.turn_began is None else holder.turn_began
+        is_paying_back = sequel.id < rival.id and now < began + self.lengths.to_pay_back(saving)
+        return Claim(holder, sequel) if is_paying_back or self._turn_ends(holder, saving, rival, now) > now else None
+
+    def _best_sequel(self, attempt: Attempt) -> tuple[Ticket | None, int]:
+        """Of the next like requests, the first that shares most with the attempt's prompt, and how much that is."""
+        work = attempt.ticket.request.work
+        queue = self._orders[attempt.runner.weights].queue_of(attempt.ticket)
+        best = None
+        most = 0
+        for ticket in islice(queue.numbers, 2 * SAMPLE):
+            if ticket in queue.waiting and ticket.entry.runner == attempt.runner:
+                shared = work.bytes_shared_with(ticket.request.work)
+                if shared > most:
+                    best = ticket
+                    most = shared
+        return best, most
+
+    def _turn_ends(self, holder: Holder, saving: float, rival: Ticket, now: float) -> float:
+        """The last moment at which a request may start in the holder's turn."""
+        request = holder.attempt.ticket.request
+        weights = holder.attempt.runner.weights
+        began = now if holder.turn_began is None else holder.turn_began
+        own = self._orders[weights].flow_for(request)
+        other = self._orders[weights].flow_for(rival.request)
         has_comparable_count = own is not other and own.priority == other.priority
         lead = (own.count - other.count) * own.weight - saving if has_comparable_count else now - began
-        if lead >= self.length(saving):
+        if not saving or lead >= self.lengths.by_choice(saving):
             return now
-
-        cold = self._costs.estimate(request, runner.weights)
+        cold = self._costs.estimate(request, weights)
         warm_seconds = cold.output + max(0.0, cold.prompt - saving)
-        return began + self.max_turn - warm_seconds
+        return began + self.lengths.longest - warm_seconds
 
-    def _replaced(self, holders: list[Holder], sequence: Sequence, runner: Runner, now: float) -> Holder | None:
-        """Whose slot a request gets: its predecessor's, an unused one, or the one that is least in demand."""
-        vacated = [holder for holder in holders if holder.attempt.ended is not None]
-        for holder in vacated:
-            if holder.sequence == sequence:
-                return holder
-        if not vacated or len(holders) < self._gpu.slot_count(runner):
-            return None
-        return min(vacated, key=lambda holder: (holder.kept_until > now, holder.attempt.ended))
+    def _saving(self, holder: Holder, lost_bytes: float) -> float:
+        attempt = holder.attempt
+        sequence = holder.sequence
+        if not sequence.is_timed:
+            sequence = self._like_callers.get((attempt.ticket.request.kind, attempt.runner.weights), sequence)
+        return sequence.saving(lost_bytes, self._costs.speed(attempt.runner.weights))
 
-    def _has_too_many_holders(self, runner: Runner) -> bool:
-        """As when a spare has taken the slot of a request that ended."""
-        return len(self._holders.get(runner, ())) > self._gpu.slot_count(runner)
+    def _rhythm(self, holder: Holder) -> Sequence:
+        """Until a caller has come back once, it is expected to do as others did who sent like requests."""
+        if holder.sequence.has_returned:
+            return holder.sequence
+        attempt = holder.attempt
+        return self._like_callers.get((attempt.ticket.request.kind, attempt.runner.weights), holder.sequence)
 
-    def _drop(self, attempt: Attempt) -> None:
-        holders = self._holders.get(attempt.runner, [])
-        holders[:] = [holder for holder in holders if holder.attempt is not attempt]
+    def _like(self, request: Request, weights: str) -> Sequence:
+        key = (request.kind, weights)
+        return self._like_callers.remember(key, self._like_callers.get(key) or Sequence())
 
-    def _forget_evicted(self, loading: Runner, now: float) -> None:
-        for runner in list(self._holders):
-            if runner == loading or self._gpu.residency.clash(loading, runner):
-                self._began.pop(runner, None)
-                for holder in self._holders.pop(runner):
-                    self._charge_pause(holder, now)
+    def _predecessor(self, holders: list[Holder], request: Request, sequence: Sequence) -> Holder | None:
+        """Whose slot a request gets: as Ollama chooses, the one with most of its prompt."""
+
+        def fit(holder: Holder) -> tuple[int, bool, float]:
+            shared = holder.attempt.ticket.request.work.bytes_shared_with(request.work)
+            return shared, holder.sequence is sequence, -holder.kept_until
+
+        return max(holders, key=fit, default=None)
+
+    def _vacate(self, holders: list[Holder], holder: Holder, was_followed: bool, now: float) -> None:
+        holders.remove(holder)
+        self._charge_pause(holder, now)
+        if holder.kept_until and not was_followed and not holder.sequence.has_returned:
+            self._rhythm(holder).note_return(inf, 0.0)
 
     def _charge_pause(self, holder: Holder, now: float) -> None:
         """Idle time is charged to the one it was kept for."""
         attempt = holder.attempt
         if holder.kept_until and attempt.ended is not None:
-            idle = (min(now, holder.kept_until) - attempt.ended) / self._gpu.slot_count(attempt.runner)
+            weights = attempt.runner.weights
+            idle = (min(now, holder.kept_until) - attempt.ended) / self._gpu.slot_count(weights)
             self.paused_seconds += idle
-            self._order.charge(attempt.ticket.request, idle)
+            self._orders.charge_caller(attempt.ticket.request, weights, idle)
+
+
+def _vacated(holders: list[Holder]) -> list[Holder]:
+    return [holder for holder in holders if holder.attempt.ended is not None]

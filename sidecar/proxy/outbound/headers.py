@@ -41,7 +41,8 @@ def add_queue(headers: Headers, exchange: Exchange, ticket: TicketView, now: flo
     headers["X-Request-Id"] = exchange.id
     headers["X-Queue-Depth"] = str(ticket.depth)
     headers["X-Queue-Wait-Ms"] = waited
-    headers["X-Queue-Estimated-Wait-Ms"] = str(round(ticket.forecast * 1000))
+    if ticket.forecast is not None:
+        headers["X-Queue-Estimated-Wait-Ms"] = str(round(ticket.forecast * 1000))
     headers.add("Server-Timing", f"queue;dur={waited}")
     if exchange.info.streams:
         headers["X-Accel-Buffering"] = "no"

@@ -43,7 +43,9 @@ class Replies:
     async def begin_early(self, exchange: Exchange, submission: Submission) -> None:
         """A stream's headers, before there is an answer."""
         fields = self._completed(headers.own(exchange, exchange.route.api.stream_type), exchange)
-        fields["X-Queue-Remaining-Ms"] = str(round(self._tickets.forecast(submission) * 1000))
+        remaining = self._tickets.forecast(submission)
+        if remaining is not None:
+            fields["X-Queue-Remaining-Ms"] = str(round(remaining * 1000))
         fields.popall("X-Fallback-Model", None)  # which model will answer is not yet certain
         exchange.reply.is_stream = True
         await _prepare(exchange, web.StreamResponse(headers=fields))

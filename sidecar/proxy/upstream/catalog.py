@@ -12,7 +12,7 @@ import msgspec
 from sidecar.containers.recent import Recent
 from sidecar.core.request import Runner
 from sidecar.protocol.models import parse_model
-from sidecar.protocol.peek import RUNNER_OPTIONS
+from sidecar.protocol.peek import RUNNER_OPTIONS, SHIFT
 from sidecar.proxy.chores import event_or_timeout
 from sidecar.proxy.refusal import Refusal
 from sidecar.proxy.scheduler_driver import SchedulerDriver
@@ -22,6 +22,9 @@ LISTING_SECONDS = 60.0
 RETRY_SECONDS = 1.0
 # A name that is not in a listing this young does not exist, so a flood of such names is no flood of listings.
 FRESH_SECONDS = 0.5
+_OLDEST_KNOWN = (0, 24)
+_FIRST_WITH_LLAMA_SERVER = (0, 30)
+_DEFAULT_OPTIONS = (("num_batch", 512), ("num_thread", 0))  # to spell one out is the same as to leave it out
 _WEIGHTS = re.compile(r"^(?:FROM|ADAPTER) .*(sha256[-:][0-9a-f]+)", re.MULTILINE)
 _OPTION = re.compile(rf"^({'|'.join(RUNNER_OPTIONS)})\s+(\d+)\s*$", re.MULTILINE)
 
@@ -38,6 +41,10 @@ class Model(msgspec.Struct, frozen=True):
 
 class Listing(msgspec.Struct):
     models: list[Model] | None = None
+
+
+class _Version(msgspec.Struct):
+    version: str
 
 
 class _Shown(msgspec.Struct):
@@ -58,6 +65,7 @@ class Catalog:
         self.offered: set[str] = set()  # by an upstream that is not Ollama
         self._upstream = upstream
         self._driver = driver
+        self._version: tuple[int, int] | None = None
         self._installed: dict[str, Model] = {}
         self._variants: dict[str, _Variant] = {}  # by the model's digest
         self._proven: Recent[str, None] = Recent(256)
@@ -66,6 +74,15 @@ class Catalog:
         self._listed_changes = 0
         self._has_changed = asyncio.Event()
         self._asking = asyncio.Lock()
+
+    @property
+    def is_ollama(self) -> bool:
+        """And one that is no older than those that the sidecar is tested with."""
+        return self._version is not None and self._version >= _OLDEST_KNOWN
+
+    @property
+    def has_llama_server(self) -> bool:
+        return self._version is not None and self._version >= _FIRST_WITH_LLAMA_SERVER
 
     def exists(self, model: str) -> bool:
         return model in self._installed or model in self.offered or model in self._proven
@@ -77,11 +94,22 @@ class Catalog:
         """Copies and Modelfile variants share one runner, as long as their options agree."""
         listed = self._installed.get(model)
         variant = self._variants.get(listed.digest) if listed else None
-        if not variant:
-            return Runner(model, options)
-        if variant.options:
+        if variant and variant.options:
             options = tuple(sorted((variant.options | dict(options)).items()))
-        return Runner(variant.weights, options)
+        if options:
+            ignored = _DEFAULT_OPTIONS if self.has_llama_server else (*_DEFAULT_OPTIONS, (SHIFT, 0))
+            options = tuple(option for option in options if option not in ignored)
+        return Runner(variant.weights if variant else model, options)
+
+    async def ask_version(self) -> None:
+        self._version = None
+        if not self._upstream.speaks_only_openai:
+            with suppress(Refusal, TimeoutError):
+                told = await self._upstream.query("/api/version", _Version)
+                numbers = re.match(r"(\d{1,9})\.(\d{1,9})", told.version) if told else None
+                self._version = (int(numbers[1]), int(numbers[2])) if numbers else None
+        with self._driver.tell() as (scheduler, _):
+            scheduler.upstream_stops_reading(self.has_llama_server or self._upstream.speaks_only_openai)
 
     def prove(self, model: str) -> None:
         """It gave an answer. For an upstream with no list of models, that is the only way to know that it exists."""

@@ -38,6 +38,10 @@ class Health:
         self._driver = driver
         self._polling: asyncio.Task[None] | None = None
 
+    @property
+    def has_llama_server(self) -> bool:
+        return self._catalog.has_llama_server
+
     async def poll(self) -> None:
         """Those who call at the same time share one."""
         if not self._polling or self._polling.done():
@@ -72,13 +76,15 @@ class Health:
             return
 
         if not self.answers:
+            await self._catalog.ask_version()
             self._catalog.note_change()
             await self._catalog.resolve()
         self.loaded = {model: await self._weights_of(model) for model in models or ()}
         self.answers = True
         with self._driver.tell() as (scheduler, now):
             scheduler.upstream_is_back()
-            scheduler.models_loaded(None if models is None else set(self.loaded.values()), now)
+            contexts = {weights: model.context_length for model, weights in self.loaded.items()}
+            scheduler.models_loaded(None if models is None else contexts, now)
 
     async def _ask(self) -> list[Model] | None:
         """None if the upstream is there, but does not say what it has loaded."""

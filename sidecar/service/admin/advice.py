@@ -15,6 +15,8 @@ from sidecar.service.admin.recent_records import Ended
 FEW = 5
 MANY = 100
 NOTICEABLE_WAIT = 0.05
+VRAM_MARGIN = 1 << 30  # that llama-server leaves free
+QUANTIZED_CONTEXT = "OLLAMA_KV_CACHE_TYPE=q8_0 with OLLAMA_FLASH_ATTENTION=1"
 
 
 class _Limited(NamedTuple):
@@ -29,8 +31,11 @@ class _Span(NamedTuple):
     ended: float
 
 
-def advise(recent: Sequence[Ended], limits: Iterable[RateLimit], loaded: Iterable[Model]) -> list[str]:
-    advice = [*_on_the_cpu(loaded), *_reloads(recent), *_one_caller(recent)]
+def advise(
+    recent: Sequence[Ended], limits: Iterable[RateLimit], loaded: Iterable[Model], has_llama_server: bool
+) -> list[str]:
+    advice = [*_on_the_cpu(loaded, has_llama_server), *_rereads(recent, has_llama_server)]
+    advice += [*_reloads(recent), *_one_caller(recent)]
     by_limit: dict[RateLimit, list[_Limited]] = defaultdict(list)
     for ended in recent:
         bucket = ended.queue.request_bucket
@@ -94,15 +99,34 @@ def _burst_unused(limit: RateLimit, under_it: list[_Limited]) -> Iterator[str]:
         )
 
 
-def _on_the_cpu(loaded: Iterable[Model]) -> Iterator[str]:
+def _on_the_cpu(loaded: Iterable[Model], has_llama_server: bool) -> Iterator[str]:
     for model in loaded:
         if 0 < model.size_vram < model.size:
+            cures = []
+            if has_llama_server and model.size - model.size_vram < VRAM_MARGIN:
+                cures.append("LLAMA_ARG_FIT_TARGET=256, which leaves less VRAM unused")
+            cures.append(QUANTIZED_CONTEXT)
             context = model.context_length // 2 or 8192
-            shorter = f"OLLAMA_CONTEXT_LENGTH={context} and no larger num_ctx in any client, or " * (context >= 2048)
+            if context >= 2048:
+                cures.append(f"OLLAMA_CONTEXT_LENGTH={context} and no larger num_ctx in any client")
             yield (
                 f"{model.name} is {1 - model.size_vram / model.size:.0%} on the CPU, which makes it several times "
-                f"slower. Try {shorter}a smaller quantization."
+                f"slower. Try {'; or '.join(cures)}; or a smaller quantization."
             )
+
+
+def _rereads(recent: Sequence[Ended], has_llama_server: bool) -> Iterator[str]:
+    lost = [queue.ticket.reread_seconds for _, _, queue in recent if queue.ticket.reread_seconds]
+    worked = sum(queue.ticket.gpu_seconds for _, _, queue in recent)
+    if len(lost) < FEW or sum(lost) < worked / 10:
+        return
+    cache = "Ollama 0.30 or later, which keeps prompts in RAM"
+    if has_llama_server:
+        cache = "LLAMA_ARG_CACHE_RAM=32768, if the machine has 32 GiB of RAM to spare"
+    yield (
+        f"{len(lost)} requests spent {sum(lost):.0f} s, of {worked:.0f} s of work in all, on prompts that had been "
+        f"cached before. Try {cache}; or OLLAMA_NUM_PARALLEL=2, in the room that {QUANTIZED_CONTEXT} makes."
+    )
 
 
 def _reloads(recent: Sequence[Ended]) -> Iterator[str]:

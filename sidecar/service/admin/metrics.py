@@ -86,7 +86,7 @@ class RequestMetrics:
             for cause, seconds in zip(ticket.wait._fields, ticket.wait, strict=True):
                 self._waits(cause).inc(seconds)
             self._waits("model_load").inc(ticket.load_seconds)
-        if waited > 1:
+        if waited > 1 and ticket.forecast is not None:
             self._forecast_error.observe(abs(ticket.forecast - waited) / waited)
 
     def _add_setbacks(self, queue: QueueRecord, model: str) -> None:

@@ -2,6 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
+from heapq import merge
+from math import inf
+from operator import itemgetter
 from typing import NamedTuple
 
 from sidecar.core.request import TicketId
@@ -20,7 +23,7 @@ _Places = dict[TicketId, tuple[int, float]]
 class Place(NamedTuple):
     ticket: TicketId
     position: int
-    seconds_to_come: float
+    seconds_to_come: float | None  # None in an outage
     obstacle: Obstacle
 
 
@@ -44,7 +47,7 @@ class QueueView:
                 continue
             if ticket in places:
                 position, starts = places[ticket]
-                yield Place(ticket, position, max(0.0, starts - self._clock()), obstacle)
+                yield Place(ticket, position, max(0.0, starts - self._clock()) if starts < inf else None, obstacle)
             else:
                 last_position += 1
                 yield Place(ticket, last_position, self._views.forecast(ticket, self._clock()), obstacle)
@@ -57,16 +60,21 @@ class QueueView:
             return self._places
 
     async def _work_out(self) -> _Places:
-        frozen = self._views.order()
-        ranked = await asyncio.to_thread(frozen.first_to_last)
+        frozen = self._views.order(self._clock())
+        models = await asyncio.to_thread(frozen.for_each_model)
         now = self._clock()
-        first_waits: dict[str, float] = {}  # of each model's first ticket
-        places: _Places = {}
-        async for ticket, weights, seconds_ahead in in_slices(ranked):
-            if weights not in first_waits:
-                first_waits[weights] = self._views.forecast(ticket, self._clock())
-            wait = first_waits[weights] + seconds_ahead
-            if frozen.leak_interval:
-                wait = max(wait, first_waits[ranked[0][1]] + len(places) * frozen.leak_interval)
-            places[ticket] = len(places) + 1, now + wait
-        return places
+        first_waits = [self._views.forecast(ranked[0][0], now) for ranked in models]
+        starts = await asyncio.to_thread(_merged, models, first_waits, frozen.leak_interval)
+        return {ticket: (position, now + wait) async for position, (wait, ticket) in in_slices(enumerate(starts, 1))}
+
+
+def _merged(
+    models: list[list[tuple[TicketId, float]]], first_waits: list[float | None], leak_interval: float
+) -> list[tuple[float, TicketId]]:
+    """The tickets of all models, each with its wait, by when they start. Those in an outage come last."""
+    waits = (
+        [(inf if first is None else first + ahead, ticket) for ticket, ahead in ranked]
+        for ranked, first in zip(models, first_waits, strict=True)
+    )
+    starts = list(merge(*waits, key=itemgetter(0)))
+    return [(max(wait, starts[0][0] + index * leak_interval), ticket) for index, (wait, ticket) in enumerate(starts)]

@@ -79,9 +79,7 @@ class Status:
             "models": models,
             "callerCount": len(callers),
             "callers": callers[:limit],
-            "advice": advise(
-                self._recent.of_last(ADVICE_SECONDS), self._tickets.rules.rate_limits, self._health.loaded
-            ),
+            "advice": self._advice(),
             "running": self._running(requests),
             "waiting": waiting,
             "buckets": buckets,
@@ -93,11 +91,12 @@ class Status:
         waiting = await self._waiting(own, None)
         running = [row | {"position": 0, "estimatedWaitMs": 0} for row in self._running(own)]
         model = parse_model(asker.http.query.get("model", "")).name or self._busiest_model()
+        kind = own[max(own)].exchange.info.kind if own else 0  # that of its latest request
         snapshot = self._views.snapshot(self._clock())
         return {
             "depth": snapshot.waiting,
             "running": snapshot.running,
-            "estimatedWaitMs": _ms(self._tickets.forecast_for(asker, model)),
+            "estimatedWaitMs": _ms(self._tickets.forecast_for(asker, model, kind)),
             "requests": running + waiting,
         }
 
@@ -107,6 +106,10 @@ class Status:
             async for unique_id, exchange in in_slices(self._exchanges.by_unique_id().items())
             if exchange.submission and caller in (None, exchange.caller.id)
         }
+
+    def _advice(self) -> list[str]:
+        recent = self._recent.of_last(ADVICE_SECONDS)
+        return advise(recent, self._tickets.rules.rate_limits, self._health.loaded, self._health.has_llama_server)
 
     def _busiest_model(self) -> str:
         asked = Counter(
@@ -130,7 +133,7 @@ class Status:
         async for ticket, position, seconds, obstacle in self._queue_view.places(requests):
             reason = f"{obstacle.reason} ({obstacle.rule})" if obstacle.rule else obstacle.reason
             place = {"position": position, "estimatedWaitMs": _ms(seconds), "reason": reason}
-            rows.append(self._row(requests[ticket]) | place)
+            rows.append(self._row(requests[ticket]) | place | {"sentAhead": obstacle.is_sent_ahead})
             if len(rows) == limit:
                 break
         return rows
@@ -176,5 +179,5 @@ class Status:
         ]
 
 
-def _ms(seconds: float) -> int:
-    return round(seconds * 1000)
+def _ms(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1000)

@@ -58,7 +58,8 @@ def _add_waits(fields: Json, queue: QueueRecord) -> None:
     fields["model"] = queue.model
     fields["priority"] = queue.priority
     fields["depth"] = queue.ticket.depth
-    fields["forecast_ms"] = round(queue.ticket.forecast * 1000)
+    if queue.ticket.forecast is not None:
+        fields["forecast_ms"] = round(queue.ticket.forecast * 1000)
     # Sums are rounded, not the parts, so that the parts add up to the whole.
     up_to_own_limit = round(wait.own_limit * 1000)
     up_to_own_requests = round((wait.own_limit + wait.own_requests) * 1000)

@@ -1,0 +1,66 @@
+"""Free slots are found and used, with no configuration and from a cold start."""
+
+import asyncio
+
+import pytest
+
+from sidecar.simulation.engine import Profile
+from tests.support.virtual import virtual
+from tests.support.world import World
+
+every_api = pytest.mark.parametrize("api", ["native", "stream", "blind"])
+ENDLESS = 35 * 600
+
+
+def slots_seen(world):
+    return [world.snapshot.slots_of(weights) for weights in world.proxy.health.loaded.values()]
+
+
+@every_api
+@pytest.mark.parametrize("caller", ["somebody else", "agent"])
+@virtual
+async def test_a_free_slot_is_found_within_a_second_beside_answers_that_never_end(api, caller):
+    world = World(Profile(load_seconds=0, parallel=4), api=api)
+    long = world.flood("agent", 3, ENDLESS)
+    await asyncio.sleep(2)
+    assert (await world.ask(caller, 5)).wait < 1
+    await long
+
+
+@virtual
+async def test_slots_are_not_forgotten_while_streams_are_using_them():
+    world = World(Profile(load_seconds=0, parallel=4))
+    await world.flood("warm-up", 8)
+    long = world.flood("agent", 3, ENDLESS)
+    for _ in range(40):
+        await asyncio.sleep(3)
+        assert (await world.ask("chat", 5)).wait < 0.1
+    assert slots_seen(world) == [4]
+    await long
+
+
+@every_api
+@virtual
+async def test_slots_are_found_and_follow_a_change(api):
+    world = World(Profile(load_seconds=0), api=api)
+    for parallel in (1, 4, 1):
+        world.engine.profile.parallel = parallel
+        world.engine.runners.clear()
+        await world.flood("x", 300, 175)
+        assert slots_seen(world) == [parallel]
+
+
+@virtual
+async def test_a_fixed_number_of_slots_is_never_exceeded():
+    world = World(Profile(parallel=4), queue={"slots": 2})
+    await world.flood("x", 100, 1)
+    assert world.gpu.most_inside == 2
+
+
+@virtual
+async def test_a_fixed_number_is_only_a_ceiling_for_a_model_that_runs_one_at_a_time():
+    world = World(Profile(load_seconds=0, parallel=1), queue={"slots": 4})
+    flood = world.flood("batch", 40)
+    await asyncio.sleep(10.5)
+    assert (await world.ask("chat", 5)).wait < 1.01
+    await flood
