@@ -41,6 +41,7 @@ CONTEXTS, MODELS = ({"num_ctx": 4096}, {"num_ctx": 8192}), ({}, {"model": OTHER_
 CASES = [
     Case("4 agents, 10 turns", w.agents(4, 10), charted=True),
     Case("2 agents, 20 turns", w.agents(2, 20), charted=True),
+    Case("2 agents, 11 turns", w.agents(2, 11), 3),
     Case("3 agents as one caller, 10 turns, OpenAI", w.agents(3, 10, caller="team", path=OPENAI), charted=True),
     Case("2 agents, 20 turns, OpenAI, not streamed", w.agents(2, 20, path=OPENAI, stream=False)),
     Case("2 agents, 20 turns, Anthropic", w.agents(2, 20, path=ANTHROPIC), charted=True),

@@ -15,6 +15,14 @@ def prose(words):
     return " ".join(random.choices(WORDS, k=words))
 
 
+def by_a_turn(messages):
+    messages += [{"role": "assistant", "content": prose(5)}, {"role": "user", "content": prose(8)}]
+
+
+def by_a_word(messages):
+    messages[-1]["content"] += f" {prose(1)}"
+
+
 class Client:
     def __init__(self, http, url):
         self.http, self.url = http, url
@@ -36,10 +44,9 @@ class Client:
             caller, "/api/generate", body | {"options": {"num_predict": tokens, "repeat_penalty": 1}}, **headers
         )
 
-    async def agent(
-        self, caller, turns, path="/api/chat", stream=True, gap=0.1, words=CONTEXT_WORDS, model=MODEL, **options
-    ):
-        messages = [{"role": "user", "content": prose(words)}]
+    async def agent(self, caller, turns, path="/api/chat", stream=True, gap=0.1, words=CONTEXT_WORDS, **options):
+        model, shared, grow = options.pop("model", MODEL), options.pop("shared", ""), options.pop("grow", by_a_turn)
+        messages = [{"role": "user", "content": shared + prose(words)}]
         for _ in range(turns):
             body = {
                 "model": model,
@@ -49,7 +56,7 @@ class Client:
                 "max_tokens": AGENT_TOKENS,
             }
             await self.post(caller, path, body | {"options": {"num_predict": AGENT_TOKENS, **options}})
-            messages += [{"role": "assistant", "content": prose(5)}, {"role": "user", "content": prose(8)}]
+            grow(messages)
             await asyncio.sleep(gap)
 
 
@@ -61,6 +68,12 @@ async def timed(*coroutines):
 
 def agents(count, turns, each=({},) * 4, caller="agent{}", **options):
     return lambda client: timed(*(client.agent(caller.format(n), turns, **options, **each[n]) for n in range(count)))
+
+
+def agents_of_one_tool(count, turns, **options):
+    """They have 70% of their first prompt in common."""
+    own = CONTEXT_WORDS * 3 // 10
+    return agents(count, turns, shared=prose(CONTEXT_WORDS - own), words=own, **options)
 
 
 def flood(count, tokens):

@@ -73,6 +73,10 @@ class RealOllama:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
+    def weights_file(self, model):
+        modelfile = ollama.Client(self.url).show(model).modelfile
+        return next(line.removeprefix("FROM ") for line in modelfile.splitlines() if line.startswith("FROM "))
+
     def _make_models(self):
         client = ollama.Client(self.url)
         installed = {model.model for model in client.list().models}
