@@ -34,6 +34,7 @@ queue:                      # the leaky bucket in front of the GPU
   maxRun: null              # null: an answer may take as long as it needs
   keepAliveAfter: 25s       # null: never send fillers
   maxTurn: auto             # or the longest a caller keeps a warm GPU while another busy caller waits
+  preempt: true             # false: nothing that runs gives way to a person, and no answer is continued
 
 auth:
   keys: []                  # `ollama-sidecar keygen NAME` prints an entry; with any listed, a key is required

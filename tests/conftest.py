@@ -1,7 +1,7 @@
 import pytest
 
 from sidecar.simulation.engine import Profile
-from tests.support import real_ollama
+from tests.support import continuing_models, real_ollama
 from tests.support.process import Sidecar
 from tests.support.upstream import ScriptedOllama
 
@@ -34,3 +34,10 @@ def real():
     """A real Ollama with small models. Mark its tests `xdist_group("real")`, so that they share one."""
     with real_ollama.RealOllama() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def continuing(real):
+    """The same, with the models of continuing_models.py."""
+    continuing_models.make(real)
+    return real

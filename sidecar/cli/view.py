@@ -16,6 +16,9 @@ _MOST_CALLERS = 10
 def render(address: str, status: Json, console: Console, height: int | None = None) -> list[Text]:
     """With a `height`, the lists are shortened to fit into it."""
     head = _head(address, status, console.width) + _notes(_warnings(status), "Problem", "bold red", console)
+    head += _notes(
+        [_why_not_resumable(model) for model in status["models"] if _is_limited(model)], "Note", "dim", console
+    )
     advice = _notes(status["advice"], "Advice", "yellow", console)
     requests, callers = len(status["running"]) + len(status["waiting"]), min(len(status["callers"]), _MOST_CALLERS)
     if height:
@@ -47,7 +50,16 @@ def _head(address: str, status: Json, width: int) -> list[Text]:
 
 def _model(model: Json) -> str:
     slots = f"{model['slots']} slot{'s' * (model['slots'] != 1)}"
-    return f"{model['name']} ({slots}, {model['sizeVram'] / (model['size'] or 1):.0%} on the GPU)"
+    pauses = ", can be paused" if model["resumable"] else ""
+    return f"{model['name']} ({slots}, {model['sizeVram'] / (model['size'] or 1):.0%} on the GPU{pauses})"
+
+
+def _is_limited(model: Json) -> bool:
+    return model["resumable"] is not None and bool(model["resumableReason"])
+
+
+def _why_not_resumable(model: Json) -> str:
+    return f"{model['name']} cannot {'always ' * model['resumable']}be paused: {model['resumableReason']}"
 
 
 def _warnings(status: Json) -> list[str]:
@@ -81,6 +93,8 @@ def _requests(status: Json, most: int, console: Console) -> list[Text]:
 
 def _request(request: Json, place: str, starts: str, why: str, style: str) -> list[Text]:
     priority = "" if request["priority"] == "normal" else f" ({request['priority']})"
+    if request["interruptions"]:
+        why += f" (gave way {request['interruptions']}x, lost {duration(request['wastedMs'] / 1000)})"
     return [
         plain(place, style),
         plain(request["id"], "dim"),

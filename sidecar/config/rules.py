@@ -79,6 +79,7 @@ def policy_for(settings: Settings) -> Policy:
         max_bytes=settings.queue.max_bytes,
         max_wait=settings.queue.max_wait,
         max_turn=settings.queue.max_turn,
+        preempts=settings.queue.preempt,
         outage_wait=settings.upstream.outage_wait,
         rate_limits=rules.rate_limits,
         quotas=rules.quotas,

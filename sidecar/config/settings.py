@@ -79,6 +79,7 @@ class Queue:
     max_run: Parsed[float | None, v.positive_duration] = None
     keep_alive_after: Parsed[float | None, v.positive_duration] = 25.0
     max_turn: Parsed[float | None, v.auto_or(v.duration)] = _POLICY.max_turn
+    preempt: Parsed[bool, v.flag] = _POLICY.preempts
 
 
 @dataclass(frozen=True)

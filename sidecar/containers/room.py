@@ -22,6 +22,7 @@ class Room(Generic[T]):
     def __init__(self) -> None:
         self.bytes = 0
         self._items: dict[T, tuple[_Share[T], int]] = {}  # each with its size
+        self._staying: dict[T, int] = {}  # that take room and are never the ones to go, with their sizes
         self._shares: dict[str, _Share[T]] = {}
         # The rankings are brought up to date only when the room overflows.
         self._most_items: Ranking[_Share[T]] = Ranking()
@@ -29,7 +30,7 @@ class Room(Generic[T]):
         self._unranked: set[_Share[T]] = set()
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._items) + len(self._staying)
 
     def add(self, item: T, caller: str, arrival: float, size: int) -> None:
         """`arrival` says how new the item is, so one that comes back is as old as it was."""
@@ -40,7 +41,12 @@ class Room(Generic[T]):
         self._items[item] = share, size
         self._count(share, size)
 
+    def add_to_stay(self, item: T, size: int) -> None:
+        self._staying[item] = size
+        self.bytes += size
+
     def discard(self, item: T) -> None:
+        self.bytes -= self._staying.pop(item, 0)
         if item not in self._items:
             return
         share, size = self._items.pop(item)
@@ -54,8 +60,8 @@ class Room(Generic[T]):
 
     def surplus(self, max_items: float, max_bytes: float) -> T | None:
         """The item that has to go, if the room is past either limit."""
-        has_too_many = len(self._items) > max_items
-        if not has_too_many and self.bytes <= max_bytes:
+        has_too_many = len(self) > max_items
+        if not self._items or (not has_too_many and self.bytes <= max_bytes):
             return None
         for share in self._unranked:
             newest = share.newest_first.first_rank()

@@ -20,6 +20,8 @@ class Choice(Struct, eq=False):
 
     start: Start | None = None
     recall: list[Attempt] = []
+    ask: list[Attempt] = []  # for a report, before one of them is recalled
+    dismiss: Ticket | None = None  # a proof that would need a load
     holds: dict[str, Hold] = {}  # by weights
     claims: list[Claim] = []
     draining: dict[str, Ticket] = {}  # by weights: the ticket that each such model has to make way for
@@ -28,7 +30,7 @@ class Choice(Struct, eq=False):
 
     @property
     def changes_something(self) -> bool:
-        return bool(self.start or self.recall or self.found_full)
+        return bool(self.start or self.recall or self.dismiss or self.found_full)
 
     def look_again(self, at: float) -> None:
         self.choose_again_at = min(self.choose_again_at, at)

@@ -11,7 +11,7 @@ from sidecar.core.choice import Choice, Start
 from sidecar.core.estimates.costs import Costs
 from sidecar.core.gpu import spares
 from sidecar.core.gpu.occupancy import Gpu, callers_of
-from sidecar.core.gpu.preemption import make_way
+from sidecar.core.gpu.preemption import Preemption
 from sidecar.core.gpu.residency import Need
 from sidecar.core.gpu.slot_discovery import HANDLING_SECONDS
 from sidecar.core.queue.holds import Hold, Holds
@@ -31,6 +31,7 @@ class Chooser:
     costs: Costs
     turns: Turns
     model_turns: ModelTurns
+    preemption: Preemption
     holds: Holds
     breakers: Breakers
     leak_rate: LeakRate
@@ -45,6 +46,9 @@ class Chooser:
             heads.sort(key=self._order_of_models)
         for head in heads:
             if choice.changes_something:
+                return choice
+            if head.request.is_proof and not self._has_ready_model(head):
+                choice.dismiss = head
                 return choice
             hold = self._outage(head, choice, now) or self._serve(head, choice, now)
             if hold:
@@ -75,6 +79,9 @@ class Chooser:
         """Within a lane, the model that has gone without a start for longest."""
         order = self.orders[head.entry.runner.weights]
         return order.rank_of(head).precedence, max(order.last_start, head.entry.at), head.id
+
+    def _has_ready_model(self, ticket: Ticket) -> bool:
+        return self.gpu.residency.is_ready(ticket.entry.runner) and not self.breaker_on(ticket.entry.runner.weights)
 
     def _outage(self, head: Ticket, choice: Choice, now: float) -> Hold | None:
         breaker = self.breaker_on(head.entry.runner.weights)
@@ -110,8 +117,11 @@ class Chooser:
         if weights in choice.draining and not self._passes_drain(ticket, choice.draining[weights], now):
             return Hold(WaitReason.ANOTHER_MODEL, self._callers_on(weights, choice.draining[weights]))
 
+        if ticket.entry.is_person and self.gpu.free_slots(weights) <= 0 and self._recall_proof(weights, choice):
+            return Hold(WaitReason.OTHER_CALLERS, callers_of(self.gpu.inside(weights)), ticket.entry.runner)
+
         rank = self.orders[weights].rank_of(ticket)
-        claims = self.turns.claims_against(ticket, rank.precedence, now)
+        claims = [] if ticket.entry.is_paused else self.turns.claims_against(ticket, rank.precedence, now)
         choice.claims += claims
         if claims and claims[0].sequel:
             ticket = claims[0].sequel
@@ -151,8 +161,9 @@ class Chooser:
         order = self.orders[weights]
         head = order.head()
         self._recall(spares.outranked(waiting, head, order.rank_of(head) if head else None), choice, now)
-        if not choice.recall and not waiting[0].load:
-            self._preempt(waiting[0].ticket, self.gpu.working(weights), 1, choice, now)
+        person = next((spare for spare in waiting if spare.ticket.entry.is_person), None)
+        if person and not person.load and not choice.recall:
+            self._preempt(person.ticket, self.gpu.working(weights), 1, choice, now)
 
     # A model that has to be loaded
 
@@ -189,7 +200,11 @@ class Chooser:
         leavers = [weights for weights, stay in stays.items() if not stay]
         if leavers:
             leaver = min(leavers, key=lambda weights: len(self.gpu.inside(weights)))
-            return self._drain(leaver, ticket, choice, now)
+            hold = self._drain(leaver, ticket, choice, now)
+            if hold and not choice.recall:
+                inside = self.gpu.inside(leaver)
+                self._preempt(choice.draining[leaver], inside, len(inside), choice, now)
+            return hold
         for stay in filter(None, stays.values()):
             choice.claims += stay.pauses
             choice.look_again(stay.until)
@@ -207,8 +222,8 @@ class Chooser:
         if self.gpu.is_full(weights):
             waiting = [spare for spare in self.gpu.spares(weights) if not spare.load]
             self._recall([one for one in waiting if not self._passes_drain(one.ticket, newcomer, now)], choice, now)
-        if not choice.recall:
-            self._preempt(newcomer, inside, len(inside), choice, now)
+        if not choice.recall and newcomer.entry.is_person:
+            self._recall_proof(weights, choice)
         return Hold(WaitReason.ANOTHER_MODEL, callers_of(self.gpu.working(weights)), newcomer.entry.runner)
 
     def _make_way_for_pending(self, pending: Attempt, choice: Choice, now: float, behind: Ticket | None = None) -> None:
@@ -241,16 +256,23 @@ class Chooser:
         choice.start = start
         return None
 
-    def _recall(self, waiting: list[Attempt], choice: Choice, now: float) -> None:
+    def _recall(self, attempts: list[Attempt], choice: Choice, now: float) -> None:
         """Never in the step that sent them, so that no two rules can undo each other for ever."""
-        choice.recall = [spare for spare in waiting if spare.sent < now]
-        if len(choice.recall) < len(waiting):
+        choice.recall = [attempt for attempt in attempts if attempt.sent < now]
+        if len(choice.recall) < len(attempts):
             choice.look_again(now + HANDLING_SECONDS)
 
     def _preempt(self, ticket: Ticket, blockers: list[Attempt], needed: int, choice: Choice, now: float) -> None:
-        preemption = make_way(self.gpu, self.costs, ticket, blockers, needed, now)
-        choice.recall = preemption.give_way
-        choice.look_again(preemption.ask_again_at)
+        verdict = self.preemption.make_way(ticket, blockers, needed, now)
+        self._recall(verdict.give_way, choice, now)
+        choice.ask += verdict.ask
+        choice.look_again(verdict.look_again_at)
+
+    def _recall_proof(self, weights: str, choice: Choice) -> bool:
+        proofs = [attempt for attempt in self.gpu.inside(weights) if attempt.ticket.request.is_proof]
+        if proofs:
+            choice.recall = proofs
+        return bool(proofs)
 
     def _warm_turn(self, claims: list[Claim], choice: Choice) -> Hold:
         choice.look_again(min(claim.until for claim in claims))

@@ -61,14 +61,14 @@ class Deadlines:
         return overdue
 
     def _max_wait_due(self, ticket: Ticket) -> float:
-        if self._policy.max_wait is None:
+        if self._policy.max_wait is None or ticket.has_begun:
             return inf
         return ticket.since + self._policy.max_wait - (ticket.wait.total - ticket.excused_wait)
 
     def _fallback_due(self, ticket: Ticket) -> float:
         """Only the wait for the GPU counts: the fallback is no way around the caller's own limits."""
         fallback = ticket.target.fallback
-        if not fallback or ticket.state not in _WAITING_FOR_THE_GPU:
+        if not fallback or ticket.has_delivered or ticket.state not in _WAITING_FOR_THE_GPU:
             return inf
         if not ticket.wait.own_limit and (ticket.forecast or 0.0) > fallback.after_wait:
             return ticket.since
@@ -99,7 +99,7 @@ class Deadlines:
             return None  # the probe is waiting for the GPU, so the model may well have recovered
         fallback = ticket.target.fallback
         is_only_this_model = breaker.weights is not None
-        if fallback and (fallback.is_elsewhere or is_only_this_model):
+        if fallback and not ticket.has_delivered and (fallback.is_elsewhere or is_only_this_model):
             return Denial(DenialReason.FALLBACK_DUE)
         assert breaker.opened is not None
         # A probe that is slow is likely to be a good sign, such as a model that loads.

@@ -24,6 +24,7 @@ class Lifecycle:
     def __init__(self, dispatcher: Dispatcher, rate_limits: RateLimits, quotas: Quotas) -> None:
         self.tickets: OrderedDict[TicketId, Ticket] = OrderedDict()  # all that are not done, as they arrived
         self.room: Room[Ticket] = Room()  # those that wait, for whatever reason
+        self.proofs: set[Ticket] = set()  # the sidecar's own tickets, which are not counted as waiting or running
         self.debtors = Debtors(rate_limits)
         self.deadlines = Deadlines(dispatcher)
         self.decided: list[TicketId] = []  # started, recalled or denied, and not yet told
@@ -55,8 +56,8 @@ class Lifecycle:
     def start(self, start: Start, now: float) -> None:
         """Start it, unless the requests before it have used more than the guesses on which it was admitted."""
         ticket = start.ticket
-        denial = self._quotas.denial(ticket.bill)
-        debt = self._rate_limits.debt(ticket.bill, now)
+        denial = None if ticket.has_begun else self._quotas.denial(ticket.bill)
+        debt = None if ticket.has_begun else self._rate_limits.debt(ticket.bill, now)
         if denial:
             self.deny(ticket, denial, now)
         elif debt:
@@ -69,24 +70,21 @@ class Lifecycle:
 
     def recall(self, ticket: Ticket, now: float) -> None:
         assert ticket.attempt
-        if not ticket.attempt.is_spare:
-            ticket.interruptions += 1
-        self.take_back(ticket, State.QUEUED, now)
+        self.take_back(ticket, State.QUEUED, now, is_interrupted=not ticket.attempt.is_spare)
         self.decided.append(ticket.id)
 
     def back_off(self, ticket: Ticket, delay: float, now: float) -> None:
         self.take_back(ticket, State.BACKING_OFF, now)
         self._backoffs.put(ticket, now + delay)
 
-    def take_back(self, ticket: Ticket, state: State, now: float) -> None:
+    def take_back(self, ticket: Ticket, state: State, now: float, is_interrupted: bool = False) -> None:
         """Give up the ticket's attempt, if it has one. This is how a recall, a retry and a fallback all begin."""
         self.stop_attempt(ticket, False, now)
+        if ticket.attempt:
+            self._dispatcher.give_up(ticket.attempt, is_interrupted)
         if ticket.state is not state:
             self.move(ticket, state, now)
-        if ticket.attempt:
-            self._dispatcher.refund(ticket.attempt)
-            ticket.wasted_seconds += ticket.attempt.gpu_seconds
-            ticket.attempt = None
+        ticket.attempt = None
 
     def stop_attempt(self, ticket: Ticket, is_whole: bool, now: float) -> None:
         attempt = ticket.attempt
@@ -158,8 +156,12 @@ class Lifecycle:
         else:
             self.debtors.forget(ticket.bill, now)
 
+        if ticket.request.is_proof:  # it takes nobody's room, and has time
+            return
         if state in WAITING:
-            if before not in WAITING:
+            if before not in WAITING and ticket.has_begun:
+                self.room.add_to_stay(ticket, ticket.request.size)
+            elif before not in WAITING:
                 self.room.add(ticket, ticket.request.caller, ticket.id, ticket.request.size)
             self.deadlines.watch(ticket)
         elif before in WAITING:
@@ -186,7 +188,7 @@ class Lifecycle:
 
     def waiting(self) -> Iterator[Ticket]:
         """As they arrived."""
-        return (ticket for ticket in self.tickets.values() if ticket.state in WAITING)
+        return (ticket for ticket in self.tickets.values() if ticket.state in WAITING and not ticket.request.is_proof)
 
     def wait(self, ticket: Ticket, now: float) -> Wait:
         """All its time without a slot so far."""

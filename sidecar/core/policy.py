@@ -48,6 +48,7 @@ class Policy(NamedTuple):
     max_bytes: float = inf
     max_wait: float | None = None
     max_turn: float | None = None
+    preempts: bool = True
     outage_wait: float = 60.0
     rate_limits: tuple[RateLimit, ...] = ()
     quotas: tuple[Quota, ...] = ()

@@ -53,6 +53,7 @@ class Request(Struct, frozen=True):
     unloads: bool = False  # it asks for its model to be unloaded afterwards
     kind: int = 0  # the same for like requests, such as the items of one batch
     caller_name: str = ""  # the caller, as people read it
+    is_proof: bool = False  # the sidecar's own, of a model that is loaded
 
 
 class Runner(NamedTuple):

@@ -18,7 +18,7 @@ from sidecar.core.limits.rate_limits import RateLimits
 from sidecar.core.policy import Account, Policy
 from sidecar.core.request import Request, Target, TicketId, Usage
 from sidecar.core.snapshot import Denial, DenialReason, LimitChanges, QuotaCount, State, Step, TicketView
-from sidecar.core.ticket import WAITING, Ticket
+from sidecar.core.ticket import WAITING, Report, Ticket
 from sidecar.core.views import Views
 
 # A step that has this much to decide leaves the rest to the next one, so that streams go on meanwhile.
@@ -33,6 +33,7 @@ class Scheduler:
         self._dispatcher = dispatcher = Dispatcher()
         self._lifecycle = Lifecycle(dispatcher, self._rate_limits, self._quotas)
         self._tickets = self._lifecycle.tickets
+        self._reports_wanted: tuple[TicketId, ...] = ()
         self._ids = map(TicketId, count(1))
         self.views = Views(self._lifecycle, dispatcher, self._rate_limits, self._quotas)
         if policy.shares_limits:
@@ -55,20 +56,28 @@ class Scheduler:
         ticket = Ticket(id, request, len(self._lifecycle.room), target, bill, now)
         self._tickets[id] = ticket
         self._admit_or_deny(ticket, now)
-        if ticket.state in WAITING:
+        if request.is_proof:
+            self._lifecycle.proofs.add(ticket)
+        elif ticket.state in WAITING:
             ticket.forecast = self.views.forecast(id, now)
             self._lifecycle.deadlines.watch(ticket)  # a fallback's depends on the forecast
         return id
 
     def answered(self, id: TicketId, now: float) -> None:
-        """The upstream's answer is going to the client, so the ticket is no longer recalled. Harmless when repeated."""
+        """Its answer is going to the client, so it is recalled only after a `report`. Harmless when repeated."""
         attempt = self._tickets[id].attempt
         if attempt and attempt.answered is None:  # not after `failed`
-            self._dispatcher.gpu.answered(attempt, False, now)
+            self._dispatcher.answered(attempt, now)
             self._lifecycle.follow_promotions(now)
             if self._dispatcher.breakers.have_failures:
                 self._dispatcher.breakers.model_answered(attempt.runner.weights)
                 self.upstream_is_back()
+
+    def report(self, id: TicketId, unsent_seconds: float, now: float) -> None:
+        """For how long a stream has worked without sending anything. Infinite if it cannot be continued now."""
+        attempt = self._tickets[id].attempt
+        if attempt:
+            attempt.report = Report(now, unsent_seconds)
 
     def failed(self, id: TicketId, cause: str, is_away: bool, now: float) -> None:
         """The attempt has failed. It keeps its slot until `retry` or `release`, so that nobody overtakes it."""
@@ -132,6 +141,7 @@ class Scheduler:
         view = self.views.ticket(id, now)
         ticket.attempt = None  # which points back to it
         del self._tickets[id]
+        self._lifecycle.proofs.discard(ticket)
         return view
 
     # What happens to the upstream
@@ -193,13 +203,16 @@ class Scheduler:
     def step(self, now: float) -> Step:
         lifecycle = self._lifecycle
         deadline = inf
-        if lifecycle.room or self._dispatcher.breakers.have_failures or self._dispatcher.gpu.residency.pending:
+        self._reports_wanted = ()
+        has_waiters = lifecycle.room or lifecycle.proofs
+        if has_waiters or self._dispatcher.breakers.have_failures or self._dispatcher.gpu.residency.pending:
             deadline = self._dispatch(now)
             if deadline > now and self._turn_away(now):
                 deadline = now  # those who left may have been in somebody's way
             deadline = min(deadline, lifecycle.next_due, lifecycle.deadlines.next)
         step = Step(
             tickets=tuple(lifecycle.decided),
+            reports_wanted=self._reports_wanted,
             deadline=deadline,
             outages=self._dispatcher.breakers.outages(),
             models_may_have_changed=self._dispatcher.gpu.take_wish_to_poll(),
@@ -215,7 +228,10 @@ class Scheduler:
             choice = self._dispatcher.chooser.choose(now)
             self._dispatcher.abide_by(choice, now)
             if not choice.changes_something:
+                self._reports_wanted = tuple(attempt.ticket.id for attempt in choice.ask)
                 return choice.choose_again_at
+            if choice.dismiss:
+                self._lifecycle.deny(choice.dismiss, Denial(DenialReason.UNLOADED), now)
             if choice.start:
                 self._lifecycle.start(choice.start, now)
             for attempt in sorted(choice.recall, key=lambda attempt: not attempt.is_spare):  # before they get a slot

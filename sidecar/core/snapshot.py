@@ -35,6 +35,7 @@ class WaitReason(StrEnum):
     LEAK_RATE = "leak rate"
     UPSTREAM_AWAY = "upstream away"
     RETRY = "retry"
+    PAUSED = "paused"
 
 
 class Wait(NamedTuple):
@@ -59,6 +60,7 @@ class DenialReason(Enum):
     FULL = auto()
     MAX_WAIT = auto()
     OUTAGE = auto()
+    UNLOADED = auto()  # a proof's model is no longer there
     FALLBACK_DUE = auto()  # it could go on waiting, but its fallback is the better bet
 
 
@@ -88,8 +90,9 @@ class TicketView(Struct, frozen=True):
     gpu_seconds: float = 0.0
     load_seconds: float = 0.0  # spent waiting for its model to load
     load_payer: Request | None = None  # another caller's request, which unloaded the model and pays for that load
-    wasted_seconds: float = 0.0  # GPU time of the attempts that were given up
+    wasted_seconds: float = 0.0  # GPU time of attempts that were given up, and of reading again after a pause
     interruptions: int = 0
+    was_continued: bool = False
     reread_seconds: float = 0.0  # spent on text that had been cached, until somebody else took the slot
     evicted: bool = False  # it pushed out another model, or the same one with other options
 
@@ -172,6 +175,7 @@ class Step(Struct, frozen=True):
     """What one call of `Scheduler.step` decided."""
 
     tickets: tuple[TicketId, ...]  # started, recalled or denied
+    reports_wanted: tuple[TicketId, ...]  # streams that may have to give way; each is due a `Scheduler.report`
     deadline: float  # when to step again, if nothing happens sooner
     outages: tuple[Outage, ...]
     models_may_have_changed: bool  # so the upstream should be asked what it has loaded

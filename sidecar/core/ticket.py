@@ -1,5 +1,6 @@
 """A request while the scheduler has it, its attempts, and the moves that it may make."""
 
+from math import inf
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -29,12 +30,14 @@ class IllegalMove(Exception):
 
 
 class Entry(Struct, frozen=True):
-    """How a ticket came into the queue for this GPU. It holds until the ticket ends or changes its target."""
+    """How a ticket came into the queue for this GPU. It holds until the ticket is interrupted, or leaves its target."""
 
     runner: Runner
     at: float
-    is_light: bool  # its caller had hardly used the GPU lately
+    is_light: bool  # it came alone, and after a pause
     lane: int  # lower goes first
+    is_person: bool = False  # so machines give way to it, and it gives way to nobody
+    is_paused: bool = False  # its client has a part of the answer, so it is first in its lane
 
 
 _NO_ENTRY = Entry(Runner(""), 0.0, False, 0)
@@ -58,9 +61,17 @@ class Ticket(Struct, eq=False):
     # Over all its attempts and targets.
     wait: Wait = Wait()  # until `since`
     excused_wait: float = 0.0  # it does not count towards `max_wait`
+    kept_seconds: float = 0.0  # of the GPU, for the parts of its answer that came before a pause
     wasted_seconds: float = 0.0
     interruptions: int = 0
+    setbacks: int = 0  # interruptions by which it lost more than it kept
+    has_delivered: bool = False  # an attempt that was given up had begun the answer, so every later one continues it
     evicted: bool = False
+
+    @property
+    def has_begun(self) -> bool:
+        """If so it would have finished with Ollama alone, and no limit on waiting may end it."""
+        return self.interruptions > 0 or self.has_delivered
 
     def move(self, state: State, now: float) -> None:
         if state not in MOVES[self.state]:
@@ -86,6 +97,13 @@ class Rank(NamedTuple):
     ticket: TicketId
 
 
+class Report(NamedTuple):
+    """What the proxy said of a stream, when it was last asked."""
+
+    at: float = -inf
+    unsent_seconds: float = 0.0  # of work that its client has seen nothing of; infinite if it cannot be continued
+
+
 class Attempt(Struct, eq=False):
     """One try of a ticket on this GPU. It is never reset: the next try is a new one. The gpu package writes it."""
 
@@ -102,6 +120,8 @@ class Attempt(Struct, eq=False):
     load: Load | None = None  # that it set off
     awaited_load: Load | None = None  # that another had set off
     answered: float | None = None  # the upstream's first byte, or its failure
+    is_delivering: bool = False  # its answer is going to the client
+    report: Report = Report()
     ended: float | None = None
 
     # Seconds of its model, which the attempts that have its slots share evenly.
@@ -119,6 +139,11 @@ class Attempt(Struct, eq=False):
         if usage.streamed and self.answered is not None and self.ended is not None:
             return self.ended - self.answered
         return None
+
+    @property
+    def is_in_parts(self) -> bool:
+        """Whether it sends the upstream several requests in a row, between which a spare would take its slot."""
+        return self.answered is None and (self.ticket.has_delivered or self.ticket.request.is_proof)
 
     @property
     def duration(self) -> float:

@@ -30,7 +30,7 @@ from sidecar.core.snapshot import (
     Wait,
     WaitReason,
 )
-from sidecar.core.ticket import WAITING, Entry, Ticket
+from sidecar.core.ticket import WAITING, Attempt, Entry, Ticket
 
 _UNDER_WAY = (State.RUNNING, State.DELIVERING)
 _IMAGINED = TicketId(1 << 62)  # later than any that is real
@@ -62,7 +62,7 @@ class Views:
         return Snapshot(
             waiting=len(room),
             waiting_bytes=room.bytes,
-            running=len(self._tickets) - len(room),
+            running=len(self._tickets) - len(room) - len(self._lifecycle.proofs),
             oldest_wait=self._lifecycle.wait(oldest, now).total if oldest else 0.0,
             busy_seconds=self._gpu.busy_seconds(now),
             paused_seconds=self._dispatcher.turns.paused_seconds,
@@ -79,9 +79,7 @@ class Views:
         return tuple(id for id, ticket in self._tickets.items() if ticket.state in _UNDER_WAY)
 
     def is_loaded(self, runner: Runner) -> bool:
-        residency = self._gpu.residency
-        is_settled = not residency.pending and not residency.is_unloading(runner.weights)
-        return is_settled and runner.weights in residency.loaded and residency.need(runner) is Need.NOTHING
+        return self._gpu.residency.is_ready(runner)
 
     def is_upstream_away(self) -> bool:
         return self._dispatcher.breakers.upstream is not None
@@ -93,6 +91,19 @@ class Views:
 
     def target(self, id: TicketId) -> Target:
         return self._tickets[id].target
+
+    def context(self, id: TicketId) -> int:
+        """The length that the ticket's model is loaded with, or 0 if that is not known."""
+        loaded = self._gpu.residency.loaded.get(_weights(self._tickets[id].target))
+        return loaded.context if loaded else 0
+
+    def is_alone(self, id: TicketId) -> bool:
+        """Whether no other ticket wants its model."""
+        return self._dispatcher.orders[_weights(self._tickets[id].target)].present == 1
+
+    def has_begun(self, id: TicketId) -> bool:
+        """Whether it was interrupted, or its answer was cut off."""
+        return id in self._tickets and self._tickets[id].has_begun
 
     def denial(self, id: TicketId) -> Denial | None:
         return self._tickets[id].denial
@@ -116,11 +127,12 @@ class Views:
             forecast=ticket.forecast,
             wait=self._lifecycle.wait(ticket, now),
             buckets=self._rate_limits.readings(ticket.bill, now),
-            gpu_seconds=self._gpu.gpu_seconds(attempt, now) if attempt else 0.0,
+            gpu_seconds=ticket.kept_seconds + (self._useful_seconds(attempt, now) if attempt else 0.0),
             load_seconds=attempt.load_seconds if attempt else 0.0,
             load_payer=attempt.load.payer if attempt and attempt.load else None,
             wasted_seconds=ticket.wasted_seconds,
             interruptions=ticket.interruptions,
+            was_continued=ticket.has_delivered,
             reread_seconds=attempt.reread_seconds if attempt else 0.0,
             evicted=ticket.evicted,
         )
@@ -138,7 +150,7 @@ class Views:
         else:
             phase = Phase.LOADING if attempt is self._gpu.residency.pending else Phase.WORKING
         ended = now if attempt.ended is None else attempt.ended
-        return AttemptView(phase, ended - attempt.started, attempt.expected_seconds)
+        return AttemptView(phase, ticket.kept_seconds + ended - attempt.started, attempt.expected_seconds)
 
     def obstacle(self, id: TicketId) -> Obstacle | None:
         """None unless the ticket waits."""
@@ -221,7 +233,13 @@ class Views:
         paced = max(0.0, leak_rate.next_start - now) + ahead.requests * leak_rate.interval
         return max(held, ahead.seconds, paced)
 
+    def _useful_seconds(self, attempt: Attempt, now: float) -> float:
+        seconds = self._gpu.gpu_seconds(attempt, now)
+        return seconds - attempt.reread_seconds if attempt.ticket.has_delivered else seconds
+
     def _reason_inside(self, ticket: Ticket) -> WaitReason:
+        if ticket.interruptions:
+            return WaitReason.PAUSED
         inside = self._gpu.inside(ticket.entry.runner.weights)
         callers = set(callers_of(attempt for attempt in inside if attempt.ticket is not ticket))
         return WaitReason.OWN_REQUESTS if callers == {ticket.request.caller} else WaitReason.OTHER_CALLERS
@@ -232,6 +250,8 @@ class Views:
         hold = self._dispatcher.holds.of(runner.weights)
         if not hold:
             return WaitReason.OTHER_CALLERS
+        if hold.reason is not WaitReason.UPSTREAM_AWAY and ticket.interruptions:
+            return WaitReason.PAUSED
         if hold.reason is not WaitReason.UPSTREAM_AWAY and self._gpu.residency.need(runner) is Need.RELOAD:
             return WaitReason.OTHER_OPTIONS
         if hold.reason is WaitReason.ANOTHER_MODEL and self._gpu.residency.need(runner) is Need.NOTHING and hold.runner:

@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from sidecar.protocol.meter import Meter
 from sidecar.proxy.upstream.client import Answer, OutgoingBody
 
 
@@ -16,8 +15,7 @@ class Attempt(Struct, eq=False):
     was_turned_back: bool = False  # before it reached a model
 
     # Written by outbound/relay.py
-    is_relayed: bool = False  # its answer has begun to go to the client, so no other can follow
-    meter: Meter | None = None
+    is_relayed: bool = False  # its answer has begun to go to the client, so another can only continue it
     is_whole: bool = False
 
     @property

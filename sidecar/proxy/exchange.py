@@ -9,10 +9,12 @@ from sidecar.config.settings import Settings
 from sidecar.core.request import Request, TicketId, Usage
 from sidecar.core.snapshot import TicketView
 from sidecar.protocol.fields import Body
+from sidecar.protocol.meter import Meter
 from sidecar.protocol.peek import RequestInfo
 from sidecar.protocol.routes import Route
 from sidecar.proxy.attempt import Attempt
 from sidecar.proxy.caller import Caller
+from sidecar.proxy.continuing.continuation import Continuation
 from sidecar.proxy.plan import Plan
 from sidecar.proxy.refusal import Outcome
 from sidecar.proxy.task_abort import TaskAbort
@@ -56,6 +58,8 @@ class Reply(Struct, eq=False):
 
     response: web.StreamResponse | None = None  # once its headers have gone out
     is_stream: bool = False  # so an error can still be sent, as a record
+    meter: Meter | None = None  # once the upstream has answered 200
+    continuation: Continuation | None = None  # of a stream that might be continued
     ending: Ending = _CLIENT_LEFT  # unless something else happens first
 
 

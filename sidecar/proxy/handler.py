@@ -9,9 +9,11 @@ import aiohttp
 from aiohttp import web
 
 from sidecar.config.settings import Settings
+from sidecar.protocol.continuing.transcript import ThinkingWasCut
 from sidecar.protocol.routes import Kind, Route, classify, split_key
 from sidecar.proxy.attempt import Attempt
 from sidecar.proxy.chores import keep_running
+from sidecar.proxy.continuing.proofs import Proofs
 from sidecar.proxy.exchange import Ending, Exchange, Submission
 from sidecar.proxy.inbound.access import Access
 from sidecar.proxy.inbound.body import Bodies
@@ -20,13 +22,14 @@ from sidecar.proxy.open_exchanges import OpenExchanges
 from sidecar.proxy.outbound.keepalive import KeepAlive
 from sidecar.proxy.outbound.relay import Relay
 from sidecar.proxy.outbound.replies import Replies
+from sidecar.proxy.plan import Retry
 from sidecar.proxy.record import Record, record_of
 from sidecar.proxy.refusal import Outcome, Refusal, shutting_down
 from sidecar.proxy.scheduler_driver import Recalled, SchedulerDriver
 from sidecar.proxy.sender import Sender
 from sidecar.proxy.tickets import ReserveQuotas, Tickets
 from sidecar.proxy.upstream.catalog import Catalog
-from sidecar.proxy.upstream.client import Upstream
+from sidecar.proxy.upstream.client import CutShort, Upstream
 from sidecar.proxy.upstream.headers import new_via
 from sidecar.proxy.upstream.health import Health
 from sidecar.proxy.watchdog import Watchdog
@@ -49,6 +52,7 @@ class Proxy:
         self._on_record = on_record
         self._catalog = Catalog(upstream, driver)
         self.health = Health(upstream, self._catalog, driver)
+        self.proofs = Proofs(upstream, self._catalog, driver)
         self.tickets = Tickets(settings, driver, self._catalog, reserve_quotas)
         self.exchanges = OpenExchanges(driver, self.tickets)
         self._identifier = Identifier()
@@ -56,7 +60,7 @@ class Proxy:
         self._bodies = Bodies()
         self._sender = Sender(session, upstream, self.health, driver, self.tickets, self._bodies)
         self.replies = Replies(self.tickets, driver.clock)
-        self._relay = Relay(self.tickets, self.replies)
+        self._relay = Relay(self.tickets, self.replies, self._catalog, self.proofs, driver.clock)
         self._watchdog = Watchdog(self.exchanges, driver)
 
     async def handle(self, http: web.Request) -> web.StreamResponse:
@@ -85,16 +89,18 @@ class Proxy:
             raise
         finally:
             exchange.body = b""
+            exchange.reply.continuation = None
             self.exchanges.remove(unique_id)
             model_exists = bool(exchange.submission and self._catalog.exists(exchange.submission.plan.model))
             self._on_record(record_of(exchange, model_exists, self._clock()))
 
     async def _make_attempts(self, exchange: Exchange, submission: Submission) -> web.StreamResponse:
-        """A retry, a recall and a fallback are all one thing: the attempt is given up, and the loop makes another."""
+        """A retry, a pause and a fallback are all one thing: the attempt is given up, and the loop makes another."""
         keep_alive = KeepAlive(exchange, submission, self.replies, self._catalog)
         try:
             while True:
                 attempt = exchange.attempt = Attempt()
+                keep_alive.start()
                 try:
                     with exchange.abort:
                         await self.tickets.wait_for_start(exchange, submission)
@@ -102,9 +108,11 @@ class Proxy:
                         retry = submission.plan.after_answer(attempt, exchange.settings)
                         if not retry:
                             keep_alive.stop()
-                            return await self._relay.relay(exchange)
+                            return await self._relay_or_diagnose(exchange, submission)
                 except Recalled:  # the scheduler has put it back in the queue itself
                     continue
+                except ThinkingWasCut:
+                    retry = Retry()
                 except Refusal as refusal:
                     retry = submission.plan.after_refusal(attempt, refusal, exchange.settings)
                     if not retry:
@@ -115,6 +123,14 @@ class Proxy:
                 await self.tickets.retry(exchange, submission, retry)
         finally:
             keep_alive.stop()
+
+    async def _relay_or_diagnose(self, exchange: Exchange, submission: Submission) -> web.StreamResponse:
+        try:
+            return await self._relay.relay(exchange)
+        except CutShort as error:
+            self.tickets.stop_recalls(submission)
+            await self._sender.diagnose(exchange, submission, error.message)
+            raise
 
     async def _pass_on(self, exchange: Exchange) -> web.StreamResponse:
         """Whatever does not use this GPU has no ticket, and never waits."""

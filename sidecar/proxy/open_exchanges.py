@@ -89,4 +89,5 @@ class OpenExchanges:
         if not exchange.submission:
             return False
         ticket = exchange.submission.ticket
-        return self._driver.views.is_waiting(ticket) and not self._driver.views.may_be_running(ticket)
+        views = self._driver.views
+        return views.is_waiting(ticket) and not views.may_be_running(ticket) and not views.has_begun(ticket)

@@ -20,7 +20,7 @@ from sidecar.protocol.peek import RequestInfo
 from sidecar.protocol.routes import Kind, Route, is_openai_url
 from sidecar.proxy.attempt import Attempt
 from sidecar.proxy.refusal import Denied, Outcome, Refusal
-from sidecar.proxy.upstream.client import Answer, Dropped, Unreachable
+from sidecar.proxy.upstream.client import Answer, CutShort, Dropped, Unreachable
 
 FIRST_BACKOFF = 0.25
 LONGEST_BACKOFF = 8.0
@@ -65,6 +65,11 @@ class Plan:
             return None
         return FallbackOffer(inf if fallback.after_wait is None else fallback.after_wait, bool(fallback.url))
 
+    def commit(self) -> None:
+        """The model has begun its answer, so no other may take over."""
+        self._unused_fallback = None
+        self._may_return = False
+
     def after_answer(self, attempt: Attempt, settings: Settings) -> Retry | None:
         """None if the client is to have this answer."""
         assert attempt.answer
@@ -82,7 +87,7 @@ class Plan:
 
     def after_refusal(self, attempt: Attempt, refusal: Refusal, settings: Settings) -> Retry | None:
         """None if the client is to have this refusal."""
-        if attempt.is_relayed:
+        if attempt.is_relayed and not isinstance(refusal, CutShort):
             return None
         if isinstance(refusal, Unreachable | Dropped) and not self.is_elsewhere:
             retry = self._after_break(attempt, refusal, settings)
@@ -98,7 +103,7 @@ class Plan:
         return self._fall_back(may_return=refusal.denial.reason is DenialReason.FALLBACK_DUE)
 
     def _after_break(self, attempt: Attempt, refusal: Refusal, settings: Settings) -> Retry | None:
-        if isinstance(refusal, Unreachable) or attempt.began_in_outage:
+        if isinstance(refusal, Unreachable) or (attempt.began_in_outage and not attempt.is_relayed):
             return Retry() if settings.upstream.outage_wait else None  # the breaker holds it, and it costs no retry
         if attempt.was_spare:
             return Retry()

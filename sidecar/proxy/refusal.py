@@ -43,6 +43,7 @@ class Refusal(Exception):
         self.status = status
         self.outcome = outcome
         self.message = message
+        self.words = message  # for the client; the upstream's own, which may quote the prompt, can take their place
         self.retry_after = retry_after
         self.is_final = is_final  # trying again would not help, and the SDKs are told so
 

@@ -35,6 +35,7 @@ class SchedulerDriver:
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[TicketId, asyncio.Future[None]] = {}
         self._recallable: dict[TicketId, TaskAbort] = {}
+        self._reporters: dict[TicketId, Callable[[], float]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
         self._told_at = 0.0
@@ -69,10 +70,17 @@ class SchedulerDriver:
 
     def stop_recalls(self, ticket: TicketId) -> None:
         self._recallable.pop(ticket, None)
+        self._reporters.pop(ticket, None)
+
+    def offer_pause(self, ticket: TicketId, unsent_seconds: Callable[[], float]) -> None:
+        """Until `stop_recalls`, the stream may be paused whenever this is finite. Its task must not step meanwhile."""
+        self._reporters[ticket] = unsent_seconds
 
     def _step(self, now: float) -> None:
         try:
             step = self._scheduler.step(now)
+            for ticket in step.reports_wanted:
+                self._scheduler.report(ticket, self._reporters[ticket]() if ticket in self._reporters else inf, now)
         except Exception as error:  # whoever happens to be stepping is not to blame, and the timer must go on
             log_fault(error)
             self._wake_at(now + RESTART_SECONDS, now)
@@ -88,7 +96,9 @@ class SchedulerDriver:
         if step.has_limit_changes:
             self.has_limit_changes.set()
         if step.outages != self._outages:
-            self._report(step.outages)
+            self._log_outages(step.outages)
+        if step.reports_wanted:
+            self._step(now)
 
     def _wake_at(self, deadline: float, now: float) -> None:
         if deadline < self._timer_at:  # a timer that comes too soon only costs an idle step
@@ -102,7 +112,7 @@ class SchedulerDriver:
         self._timer_at = inf
         self._step(self.clock())
 
-    def _report(self, outages: tuple[Outage, ...]) -> None:
+    def _log_outages(self, outages: tuple[Outage, ...]) -> None:
         before = {outage.weights: outage.cause for outage in self._outages}
         after = {outage.weights: outage.cause for outage in outages}
         self._outages = outages

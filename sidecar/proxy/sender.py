@@ -1,7 +1,11 @@
 """Sends an attempt, up to its answer's first byte, and tells the scheduler whose fault a failure was."""
 
+from functools import partial
+
 import aiohttp
 
+from sidecar.protocol.fields import Body
+from sidecar.protocol.meter import Meter
 from sidecar.proxy.exchange import Awaiting, Exchange, Submission
 from sidecar.proxy.inbound.body import Bodies, upload
 from sidecar.proxy.scheduler_driver import SchedulerDriver
@@ -9,6 +13,10 @@ from sidecar.proxy.tickets import Tickets
 from sidecar.proxy.upstream.client import Dropped, KeyRefused, OutgoingBody, Unreachable, Upstream
 from sidecar.proxy.upstream.headers import Headers, as_fallback, for_stranger, for_upstream
 from sidecar.proxy.upstream.health import Health
+
+
+class _NotCounted(Exception):
+    pass
 
 
 class Sender:
@@ -32,9 +40,9 @@ class Sender:
         """Gives the exchange's attempt its answer, or raises a Refusal."""
         attempt = exchange.attempt
         fallback = submission.plan.fallback
-        attempt.body = OutgoingBody(await self._bodies.for_model(exchange, fallback.to) if fallback else exchange.body)
         exchange.expect(Awaiting.UPSTREAM)
         try:
+            attempt.body = OutgoingBody(await self._body(exchange, submission))
             if fallback and fallback.url:
                 await self._send_elsewhere(exchange, fallback.url, fallback.api_key_env)
             else:
@@ -42,6 +50,8 @@ class Sender:
         except KeyRefused:
             attempt.was_turned_back = True
             raise
+        except _NotCounted:  # the upstream's error is the attempt's answer
+            return
 
     async def pass_on(self, exchange: Exchange) -> None:
         """For a request that needs no ticket. It has one attempt, and a body that was not read goes as it comes."""
@@ -51,6 +61,25 @@ class Sender:
         body = OutgoingBody(exchange.body) if exchange.route.runs_model else unread
         with self._bodies.without_slot(exchange):
             exchange.attempt.answer = await self._upstream.send(http.method, exchange.path, _headers(exchange), body)
+
+    async def _body(self, exchange: Exchange, submission: Submission) -> Body:
+        continuation = exchange.reply.continuation
+        if continuation:
+            return await continuation.next_body(partial(self._count_tokens, exchange, submission))
+        fallback = submission.plan.fallback
+        return await self._bodies.for_model(exchange, fallback.to) if fallback else exchange.body
+
+    async def _count_tokens(self, exchange: Exchange, submission: Submission, body: bytes) -> int:
+        attempt = exchange.attempt
+        attempt.body = OutgoingBody(body)
+        await self._send_here(exchange, submission)
+        assert attempt.answer
+        if attempt.answer.response.status != 200:
+            raise _NotCounted
+        meter = Meter(exchange.route.api, streamed=False)
+        meter.feed(await self._upstream.read(attempt.answer))
+        attempt.answer = None
+        return meter.usage(whole=True, prompt_guess=0, generates=True).prompt_tokens
 
     async def _send_here(self, exchange: Exchange, submission: Submission) -> None:
         attempt = exchange.attempt
@@ -62,12 +91,12 @@ class Sender:
             raise
         except Dropped as error:
             attempt.was_spare = self._views.is_waiting(submission.ticket)
-            await self._diagnose(exchange, submission, error.message)
+            await self.diagnose(exchange, submission, error.message)
             attempt.was_turned_back = attempt.was_spare or (attempt.began_in_outage and attempt.found_outage)
             raise
         status = attempt.answer.response.status
         if status in exchange.settings.upstream.retry_on:
-            await self._diagnose(exchange, submission, f"the upstream at {self._upstream.url} answers {status}")
+            await self.diagnose(exchange, submission, f"the upstream at {self._upstream.url} answers {status}")
 
     async def _send_elsewhere(self, exchange: Exchange, url: str, key_variable: str | None) -> None:
         attempt = exchange.attempt
@@ -80,7 +109,7 @@ class Sender:
             attempt.was_turned_back = True
             raise
 
-    async def _diagnose(self, exchange: Exchange, submission: Submission, cause: str) -> None:
+    async def diagnose(self, exchange: Exchange, submission: Submission, cause: str) -> None:
         """Behind a tunnel or a container's port, an upstream that is away still accepts connections.
 
         If it cannot list its models either, the failure is neither this request's nor its model's.

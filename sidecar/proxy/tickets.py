@@ -71,6 +71,9 @@ class Tickets:
     def stop_recalls(self, submission: Submission) -> None:
         self._driver.stop_recalls(submission.ticket)
 
+    def offer_pause(self, submission: Submission, unsent_seconds: Callable[[], float]) -> None:
+        self._driver.offer_pause(submission.ticket, unsent_seconds)
+
     def failed(self, submission: Submission, cause: str, is_away: bool) -> None:
         with self._driver.tell() as (scheduler, now):
             scheduler.failed(submission.ticket, cause, is_away, now)
@@ -98,7 +101,7 @@ class Tickets:
         if submission.receipt:
             return
         usage = self._usage(exchange, submission)
-        if exchange.attempt.meter:
+        if exchange.reply.meter:
             self._catalog.prove(submission.plan.model)
         with self._driver.tell() as (scheduler, now):
             if exchange.attempt.is_relayed:
@@ -136,6 +139,9 @@ class Tickets:
             else self._views.ticket(submission.ticket, self._driver.clock())
         )
 
+    def context(self, submission: Submission) -> int:
+        return self._views.context(submission.ticket)
+
     def forecast(self, submission: Submission) -> float | None:
         return self._views.forecast(submission.ticket, self._driver.clock())
 
@@ -157,9 +163,9 @@ class Tickets:
         """None for a request that never ran, which is charged nothing."""
         attempt = exchange.attempt
         prompt_guess = 0 if exchange.info.only_loads else self._views.prompt_tokens(submission.ticket)
-        if attempt.meter:
+        if exchange.reply.meter:
             generates = exchange.route.kind is Kind.GENERATES and not exchange.info.only_loads
-            return attempt.meter.usage(attempt.is_whole, prompt_guess, generates)
+            return exchange.reply.meter.usage(attempt.is_whole, prompt_guess, generates)
         if attempt.answer:  # with an error: a request, but no tokens
             return Usage()
         has_slot = self._views.state(submission.ticket) is State.RUNNING

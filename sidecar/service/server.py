@@ -56,7 +56,7 @@ class Server:
         proxy = Proxy(settings, session, driver, self._recorder.add, self._cluster.reserve if self._cluster else None)
         self._proxy = proxy
         self._reloader = Reloader(source, proxy)
-        self._status = Status(driver, proxy.exchanges, proxy.tickets, proxy.health, recent)
+        self._status = Status(driver, proxy, recent)
         self._endpoints = Endpoints(
             proxy=proxy,
             driver=driver,

@@ -9,11 +9,19 @@ from sidecar.simulation.engine import Job
 
 
 def word(index: int) -> str:
-    return f"w{index} "
+    """Each is one token. Lines are indented, as in code."""
+    return f"w{index}\n  " if index % 32 == 31 else f"w{index} "
 
 
-def text(tokens: int) -> str:
-    return "".join(map(word, range(tokens)))
+def text(tokens: int, said: int = 0) -> str:
+    return "".join(map(word, range(said, said + tokens)))
+
+
+def split_answer(prompt: str) -> tuple[str, int]:
+    """A prompt without the model's own words at its end, and how many those are."""
+    start = prompt.rfind(word(0))
+    said = prompt.count("w", start) if start >= 0 else 0
+    return (prompt[:start], said) if said and prompt[start:] == text(said) else (prompt, 0)
 
 
 def _line(record: Json) -> bytes:
@@ -50,9 +58,9 @@ class Ollama:
             return {"embedding": [0.25] * 8}
         if self.path == "/api/embed":
             return {"model": job.model, "embeddings": [[0.25] * 8], **load}
-        return self._record(text(job.tokens)) | {
+        return self._record(text(job.tokens, job.said)) | {
             "done": True,
-            "done_reason": "stop",
+            "done_reason": "length" if "num_predict" in (self.body.get("options") or {}) else "stop",
             **load,
             "prompt_eval_duration": int(job.prompt_seconds * 1e9),
             "eval_count": job.tokens,
@@ -81,7 +89,9 @@ class OpenAI(Ollama):
         if self.path == "/v1/embeddings":
             vectors = [{"object": "embedding", "embedding": [0.25] * 8, "index": 0}]
             return {"object": "list", "data": vectors, "model": job.model, "usage": usage}
-        return self._choice("message", text(job.tokens), "stop") | {"usage": usage | {"completion_tokens": job.tokens}}
+        return self._choice("message", text(job.tokens, job.said), "stop") | {
+            "usage": usage | {"completion_tokens": job.tokens}
+        }
 
     def _choice(self, field: str, words: str, reason: str | None) -> Json:
         said = {"text": words} if self.path == "/v1/completions" else {field: {"role": "assistant", "content": words}}
@@ -110,7 +120,7 @@ class Responses(Ollama):
 
     def whole(self) -> Json:
         job = self.job
-        content = [{"type": "output_text", "text": text(job.tokens), "annotations": []}]
+        content = [{"type": "output_text", "text": text(job.tokens, job.said), "annotations": []}]
         output = [{"id": "msg_1", "type": "message", "role": "assistant", "status": "completed", "content": content}]
         usage = {"input_tokens": job.prompt_tokens, "output_tokens": job.tokens}
         return {
@@ -147,7 +157,7 @@ class Anthropic(Ollama):
             "type": "message",
             "role": "assistant",
             "model": job.model,
-            "content": [{"type": "text", "text": text(job.tokens)}],
+            "content": [{"type": "text", "text": text(job.tokens, job.said)}],
             "stop_reason": "end_turn",
             "usage": {"input_tokens": job.prompt_tokens, "output_tokens": job.tokens},
         }

@@ -30,6 +30,7 @@ class Profile:
     parallel: int = 1
     crowding: float = 0.15  # how much each other running request slows a token
     ram_tokens: int | None = None  # the size of the cache in RAM. With one, it is the generation from 0.30.
+    continues: bool = False  # whether its template leaves a last assistant message open
     default_context: int = 4096
     most_models: int = 1  # that fit at once, besides the small ones
     small_models: tuple[str, ...] = ()  # these fit beside any other, and have one slot
@@ -46,6 +47,7 @@ class Job:
     tokens: int = 1
     context: int | None = None
     unloads: bool = False  # keep_alive: 0
+    said: int = 0  # tokens of the answer that came with the prompt
     # Filled in as it runs.
     load_seconds: float = 0.0  # as Ollama reports it: with the handling, and the wait for another model to go
     copy_seconds: float = 0.0  # which Ollama does not report
@@ -55,7 +57,7 @@ class Job:
 
     @property
     def prompt_tokens(self) -> int:
-        return max(1, len(self.prompt) // BYTES_PER_TOKEN)
+        return max(1, len(self.prompt) // BYTES_PER_TOKEN) + self.said
 
 
 @dataclass(eq=False)
@@ -112,7 +114,7 @@ class Engine:
                     stalled = runner.stalled_seconds
                     await _sleep(due - loop.time())
                 left -= tokens
-                slot.contents = Entry(job.prompt, job.tokens - left)
+                slot.contents = Entry(job.prompt, job.said + job.tokens - left)
                 job.output_seconds = due - read_at
                 yield tokens
         finally:
@@ -122,9 +124,9 @@ class Engine:
                 self._leave(runner, slot)
 
     def _begin_reading(self, runner: Runner, job: Job, now: float) -> Slot:
-        reuse = runner.cache.take_slot(job.prompt)
-        reuse.slot.contents = Entry(job.prompt)
-        job.tokens_read = Entry(job.prompt).tokens - reuse.cached_tokens
+        reuse = runner.cache.take_slot(job.prompt, job.said)
+        reuse.slot.contents = Entry(job.prompt, job.said)
+        job.tokens_read = reuse.slot.contents.tokens - reuse.cached_tokens
         job.copy_seconds = (
             reuse.saved_tokens / self.profile.save_rate + reuse.restored_tokens / self.profile.restore_rate
         )

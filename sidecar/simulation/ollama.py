@@ -65,10 +65,11 @@ class SimulatedOllama:
             return None
         options = (body.get("options") if route.native else None) or {}
         cap = body.get(route.cap) if route.cap else options.get("num_predict")
-        prompt = "".join(json.dumps(body[field]).rstrip('"]') for field in ("tools", *route.prompt) if field in body)
-        tokens = 0 if route.kind is Kind.EMBEDS else max(cap or DEFAULT_TOKENS, 1)
+        asked, said = _without_answer(route, body)
+        prompt = "".join(json.dumps(asked[field]).rstrip('"]') for field in ("tools", *route.prompt) if field in body)
+        tokens = 0 if route.kind is Kind.EMBEDS else max(cap or DEFAULT_TOKENS - said, 1)
         unloads = route.native and body.get("keep_alive") == 0
-        return Job(modelfile.weights, prompt, tokens, options.get("num_ctx") or modelfile.num_ctx, unloads)
+        return Job(modelfile.weights, prompt, tokens, options.get("num_ctx") or modelfile.num_ctx, unloads, said)
 
     def _model(self, name: str) -> Json:
         size = 20 << 30
@@ -85,6 +86,11 @@ class SimulatedOllama:
         }
         return web.json_response({"capabilities": ["completion"], "model_info": {}, **files})
 
+    def _rendered(self, messages: list[Json]) -> str:
+        turns = "".join(f"<end><{message['role']}>{message['content']}" for message in messages)
+        is_open = self.engine.profile.continues and messages[-1:] and messages[-1]["role"] == "assistant"
+        return turns if is_open else f"{turns}<end><assistant>"
+
     async def _infer(self, request: web.Request, route: Route) -> web.StreamResponse:
         try:
             body = json.loads(await request.read())
@@ -93,6 +99,9 @@ class SimulatedOllama:
             return web.json_response(route.api.error(400, "invalid request", ""), status=400)
         if not job:
             return web.json_response(route.api.error(404, f"model '{body['model']}' not found", ""), status=404)
+
+        if body.get("_debug_render_only"):
+            return web.json_response({"_debug_info": {"rendered_template": self._rendered(body.get("messages", []))}})
 
         shape = answers.shape_of(route.name)(route.name, body, job)
         stream = body.get("stream")
@@ -107,8 +116,20 @@ class SimulatedOllama:
             async for tokens in chunks:
                 if not sent:  # as in Ollama, nothing is sent before the first token
                     await response.prepare(request)
-                words = "".join(map(answers.word, range(sent, sent + tokens)))
+                words = answers.text(tokens, job.said + sent)
                 await response.write((b"" if sent else shape.opening()) + shape.piece(words))
                 sent += tokens
         await response.write_eof(shape.closing())
         return response
+
+
+def _without_answer(route: Route, body: Json) -> tuple[Json, int]:
+    """The request without any beginning of the answer at its end, and the tokens of that."""
+    name = route.prompt[-1] if route.prompt else ""
+    match body.get(name):
+        case str(prompt):
+            prompt, said = answers.split_answer(prompt)
+            return body | {name: prompt}, said
+        case [*earlier, {"role": "assistant", "content": str(content)}] if answers.split_answer(content)[1]:
+            return body | {name: earlier}, answers.split_answer(content)[1]
+    return body, 0

@@ -19,9 +19,9 @@ class Entry(NamedTuple):
     def tokens(self) -> float:
         return len(self.prompt) / BYTES_PER_TOKEN + self.answer_tokens
 
-    def tokens_shared_with(self, prompt: str) -> float:
+    def tokens_shared_with(self, prompt: str, said: int = 0) -> float:
         shared = self.prompt if prompt.startswith(self.prompt) else commonprefix([prompt, self.prompt])
-        return len(shared) / BYTES_PER_TOKEN
+        return len(shared) / BYTES_PER_TOKEN + (min(said, self.answer_tokens) if prompt == self.prompt else 0)
 
 
 @dataclass(eq=False)
@@ -44,7 +44,8 @@ class PromptCache:
         self._ram_tokens = ram_tokens
         self._ram: list[Entry] = []  # oldest first
 
-    def take_slot(self, prompt: str) -> Reuse:
+    def take_slot(self, prompt: str, said: int = 0) -> Reuse:
+        """`said` is the tokens of an earlier answer to the prompt that come with it."""
         free = [slot for slot in self._slots if not slot.is_busy]
         slot = max(free, key=lambda slot: slot.contents.tokens_shared_with(prompt))
         shared = slot.contents.tokens_shared_with(prompt)
@@ -58,12 +59,12 @@ class PromptCache:
             shared >= LEAST_KEPT * slot.contents.tokens and shared > LEAST_SIMILARITY * Entry(prompt).tokens
         )
         if self._ram_tokens is None or is_mostly_kept:
-            return Reuse(slot, shared)
+            return Reuse(slot, slot.contents.tokens_shared_with(prompt, said))
         saved = self._save(slot.contents, self._ram_tokens)  # first, so it may push out the entry that is wanted
         restored = self._restore(prompt, shared)
         if not restored:
             return Reuse(slot, shared, saved)
-        return Reuse(slot, restored.tokens_shared_with(prompt), saved, restored.tokens)
+        return Reuse(slot, restored.tokens_shared_with(prompt, said), saved, restored.tokens)
 
     def _save(self, entry: Entry, capacity: int) -> float:
         if not entry.tokens or entry.tokens > capacity:

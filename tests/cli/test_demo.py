@@ -10,10 +10,10 @@ async def test_the_demo_shows_the_change_and_leaves_nothing(tmp_path):
     assert code == 0
     assert err == ""
     assert "simulated" in out.splitlines()[0]
-    direct, proxied = re.findall(r"answers  (\S+)", out)
-    assert len(direct) == len(proxied) == 41
-    assert direct.index("█") > 30
-    assert proxied.index("█") < 15
-    without, with_it = map(float, re.search(r"alice waited +(\S+) s +(\S+) s", out).groups())
-    assert with_it < without
+    behind_agent, paused, behind_batch, overtaking = re.findall(r"the GPU  (\S+)", out)
+    assert behind_agent.index("█") > 20 > paused.index("█")
+    assert re.search(r"the agent's answer was +whole +whole", out)
+    assert len(behind_batch) == len(overtaking) == 41
+    assert behind_batch.index("█") > 30
+    assert overtaking.index("█") < 15
     assert list(tmp_path.iterdir()) == []

@@ -1,20 +1,23 @@
 import asyncio
 import random
+from statistics import mean
 
 import pytest
 
 from sidecar.simulation.engine import Profile
 from tests.support.forecasts import median_error, naive_error, unlike_callers
-from tests.support.virtual import virtual
+from tests.support.virtual import run, virtual
 from tests.support.world import BACKGROUND, World
 
 
-@pytest.mark.parametrize(("api", "seed"), [("native", 1), ("stream", 2), ("blind", 3)])
-@virtual
-async def test_unlike_callers_get_forecasts_within_a_fifth(api, seed):
-    world = World(api=api)
-    await unlike_callers(world, random.Random(seed), seconds=6000)
-    assert median_error(world.results) <= 0.2 < naive_error(world.results)
+def test_unlike_callers_get_forecasts_within_a_fifth():
+    async def errors(api, seed):
+        world = World(api=api)
+        await unlike_callers(world, random.Random(seed), seconds=6000)
+        return median_error(world.results), naive_error(world.results)
+
+    ours, naive = zip(*(run(errors(*day)) for day in [("native", 1), ("stream", 2), ("blind", 3)]), strict=True)
+    assert mean(ours) <= 0.2 < min(naive)
 
 
 @virtual

@@ -48,14 +48,14 @@ async def test_a_run_that_failed_is_not_called_waiting():
 
 
 @virtual
-async def test_max_wait_counts_all_the_waits_between_attempts():
+async def test_a_request_that_gave_way_is_not_refused_for_the_wait_that_this_caused():
     world = loaded(queue={"slots": 1, "maxWait": 2.5})
     job = world.send("job", 35 * 30, stream=False, priority=BACKGROUND)
     for index in range(3):
         await asyncio.sleep(3)
         await world.ask(f"chat{index}", 35)
-    assert (await job).record.outcome == "waited_too_long"
-    assert job.result().ticket.wait.total == about(2.5)
+    assert (await job).record.outcome == "ok"
+    assert job.result().ticket.wait.total == about(3)
 
 
 @virtual

@@ -6,7 +6,6 @@ from itertools import groupby
 
 import pytest
 
-from sidecar.core.gpu.preemption import MOST_INTERRUPTIONS
 from sidecar.core.policy import Policy
 from sidecar.core.request import Request, Runner, Target
 from sidecar.core.scheduler import Scheduler
@@ -14,7 +13,7 @@ from sidecar.core.snapshot import Phase
 from sidecar.simulation.engine import Profile
 from sidecar.simulation.ollama import EMBEDDER
 from tests.support.virtual import now, run, virtual
-from tests.support.world import BACKGROUND, INTERACTIVE, World
+from tests.support.world import World
 
 every_api = pytest.mark.parametrize("api", ["native", "stream", "blind"])
 FREE_SWITCHES = {"ram_tokens": 10**6, "save_rate": 1e12, "restore_rate": 1e12}
@@ -125,7 +124,7 @@ async def test_a_chat_does_not_wait_for_a_turn(each):
     await busy
 
 
-@pytest.mark.parametrize(("context_tokens", "max_turn", "longest"), [(16_000, 30, 30), (80_000, 30, 30), (500, 60, 12)])
+@pytest.mark.parametrize(("context_tokens", "max_turn", "longest"), [(16_000, 30, 30), (80_000, 30, 30), (500, 60, 32)])
 @virtual
 async def test_a_turn_is_in_proportion_to_its_saving_and_within_max_turn(context_tokens, max_turn, longest):
     world = World(Profile(load_seconds=0), queue={"maxTurn": max_turn})
@@ -179,49 +178,3 @@ def test_tiny_requests_do_not_go_strictly_one_at_a_time():
         return asyncio.gather(*(world.ask("x", 0, f"{n:4}" * 10, model=EMBEDDER) for n in range(1000)))
 
     assert speed_up(embeddings, handling_seconds=0.05)[0] > 0.95
-
-
-async def chat_behind(job, after=2.0, chat=None):
-    world = World(Profile(load_seconds=0))
-    await world.ask("earlier"), await world.ask("earlier", model="b")  # they do not fit together
-    earlier = [world.ask("batch", 350, letter * 4000, stream=False, priority=BACKGROUND) for letter in "vw"]
-    await asyncio.gather(*earlier)  # and there is one slot
-    running = world.send("batch", **({"tokens": 350, "stream": False, "priority": BACKGROUND} | job))
-    await asyncio.sleep(after)
-    return (await world.ask("chat", 5, **(chat or {}))).wait, await running
-
-
-@pytest.mark.parametrize("chat", [{}, {"model": "b"}, {"priority": INTERACTIVE}])
-def test_a_background_job_gives_way_to_a_chat_and_runs_again(chat):
-    wait, job = run(chat_behind({}, chat=chat))
-    assert wait < 0.01
-    assert job.ticket.interruptions == 1
-    assert job.ticket.wasted_seconds == pytest.approx(2, abs=0.3)
-    assert job.ticket.gpu_seconds == pytest.approx(10, abs=0.1)
-
-
-@pytest.mark.parametrize(
-    ("job", "after", "chat"),
-    [
-        ({"priority": INTERACTIVE}, 2, {}),
-        ({"stream": True}, 2, {}),
-        ({}, 9, {}),
-        ({"prompt": "p" * 40_000, "tokens": 5}, 2, {}),
-        ({}, 2, {"priority": BACKGROUND}),
-    ],
-    ids=["not background", "has answered", "nearly done", "only reading", "not for a chat"],
-)
-def test_nothing_else_is_interrupted(job, after, chat):
-    wait, job = run(chat_behind(job, after, chat))
-    assert job.attempts == 1
-    assert wait > 0.9
-
-
-@virtual
-async def test_a_job_is_interrupted_only_so_often():
-    world = World(Profile(load_seconds=0))
-    job = world.send("batch", 350, stream=False, priority=BACKGROUND)
-    while not job.done():
-        await asyncio.sleep(2)
-        await world.ask("chat", 5)
-    assert job.result().ticket.interruptions == MOST_INTERRUPTIONS

@@ -232,7 +232,7 @@ async def test_an_upstream_that_is_away_behind_an_open_port_costs_no_retries(sta
 
 async def test_the_fallback_is_no_way_around_a_callers_own_limit(start, elsewhere):
     limit = 'rateLimiting: {models: [{name: "qwen3:32b", rate: 0.001}]}\nqueue: {maxWait: 0.7}'
-    sidecar = await start(fallback(elsewhere.url, "0") + limit)
+    sidecar = await start(fallback(elsewhere.url) + limit)
     assert [(await sidecar.post()).status for _ in range(2)] == [200, 503]
     assert elsewhere.seen == []
 

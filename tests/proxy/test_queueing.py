@@ -162,12 +162,12 @@ async def test_a_background_job_gives_way_and_its_client_sees_one_whole_answer(s
     sidecar = await start()
     await asyncio.gather(sidecar.post(chat(20)), sidecar.post(chat(20)))  # which shows that there is one slot
     ollama.seen.clear()
-    job = sidecar.send(chat(200), headers=user("batch") | {"X-Priority": "background"})
+    job = sidecar.send(chat(400), headers=user("batch") | {"X-Priority": "background"})
     await until(lambda: len(ollama.seen) == 1)
     await sidecar.post(headers=user("chat"))
 
     assert not job.done()
-    assert json.loads(await (await job).read())["message"]["content"] == text(200)
+    assert json.loads(await (await job).read())["message"]["content"] == text(400)
     assert [seen.hung_up for seen in ollama.seen] == [True, False, False]
     assert (await sidecar.logged(caller="batch"))["interruptions"] == 1
     assert await sidecar.metric("sidecar_wasted_gpu_seconds_total") > 0

@@ -125,8 +125,16 @@ async def test_a_20_mb_chat_passes_unchanged(start, ollama):
         ("/api/chat", streams(FIRST, then="drop"), b'{"error":"the upstream stopped'),
         ("/api/chat", streams(FIRST, b'{"hal', then="drop"), b'{"error":"the upstream stopped'),
         ("/api/chat", streams(FIRST), b'{"error":"the upstream stopped'),
-        ("/v1/chat/completions", streams(b"data: {}\n\n", content_type="text/event-stream"), b'data: {"error":{'),
-        ("/v1/messages", streams(b"data: {}\n\n", content_type="text/event-stream"), b'data: {"type":"error"'),
+        (
+            "/v1/chat/completions",
+            streams(b'data: {"finish_reason":null}\n\n', content_type="text/event-stream"),
+            b'data: {"error":{',
+        ),
+        (
+            "/v1/messages",
+            streams(b"event: content_block_delta\ndata: {}\n\n", content_type="text/event-stream"),
+            b'data: {"type":"error"',
+        ),
         ("/api/chat", streams(b'{"hal', then="drop", content_type="application/json"), b'{"hal'),
     ],
 )

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import ollama
@@ -33,6 +33,15 @@ _RECIPES = {
 }
 
 
+@contextmanager
+def one_at_a_time():
+    """For making models, which all the test processes share."""
+    HOME.mkdir(parents=True, exist_ok=True)
+    with (HOME / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 class RealOllama:
     def __init__(self, **env):
         self.program = needs.program("ollama")
@@ -43,9 +52,7 @@ class RealOllama:
         self.env = inherited | own | env
 
     def __enter__(self):
-        HOME.mkdir(parents=True, exist_ok=True)
-        with (HOME / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with one_at_a_time():
             self.start()
             try:
                 self._make_models()

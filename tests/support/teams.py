@@ -15,6 +15,7 @@ from tests.support.virtual import run
 from tests.support.world import World
 
 APIS = ("native", "openai", "anthropic")
+_LETTERS = bytes(b"abcdefghijkl    "[byte % 16] for byte in range(256))
 
 
 class Member(NamedTuple):
@@ -41,6 +42,8 @@ def random_team(seed):
         "ram_tokens": dice.choice([None, DEFAULT_RAM_TOKENS]),
         "load_seconds": dice.uniform(2, 10),
         "handling_seconds": 0.05,
+        "continues": True,
+        "default_context": 32_768,
     }
 
     def members(role, count, **style):
@@ -65,7 +68,8 @@ def random_team(seed):
 
 
 def text(dice, tokens):
-    return dice.randbytes(2 * round(tokens)).hex()
+    """Letters and spaces, as in prose."""
+    return dice.randbytes(4 * round(tokens)).translate(_LETTERS).decode()
 
 
 def answer_tokens(dice, mu, sigma):
@@ -122,6 +126,7 @@ class Run(NamedTuple):
     first_tokens: list[float]  # of people's chats
     steady_seconds: dict[str, float]  # from each steady caller's arrival to its last answer
     loads: int
+    wasted_seconds: float  # by preemption
 
 
 async def play(team, direct, delay=0.0, look=None):
@@ -143,6 +148,9 @@ async def play(team, direct, delay=0.0, look=None):
         first_tokens=sorted(chat.first_token - chat.arrived for chat in chats),
         steady_seconds={name: max(one.ended for one in own) - own[0].arrived for name, own in steady.items()},
         loads=world.engine.loads,
+        wasted_seconds=sum(
+            one.ticket.wasted_seconds for one in world.results if one.record and one.ticket.interruptions
+        ),
     )
 
 
@@ -159,9 +167,10 @@ def p95(values):
 class Comparison(NamedTuple):
     seed: int
     lost: int  # requests that failed, beyond those that fail directly
-    time_ratio: float  # at most 1.05 is no worse
+    time_ratio: float  # without the waste; at most 1.05 is no worse
     p95_added: float  # to people's first token, in seconds; at most 1 is no worse
     least_share: float  # of the lesser of a steady caller's fair share and what it gets directly; at least 0.5
+    waste: float  # thrown away by preemption, as a share of the time that the work takes directly
 
     @property
     def faults(self):
@@ -185,7 +194,10 @@ def compare(seed, ours, direct):
             allowed = max(allowed, sharers * alone(team, member))
         shares.append(allowed / took)
     added = p95(ours.first_tokens) - p95(direct.first_tokens)
-    return Comparison(seed, ours.failed - direct.failed, ours.seconds / direct.seconds, added, min(shares))
+    waste = ours.wasted_seconds / direct.seconds
+    return Comparison(
+        seed, ours.failed - direct.failed, ours.seconds / direct.seconds - waste, added, min(shares), waste
+    )
 
 
 def compare_with_ollama_alone(seed):

@@ -6,6 +6,7 @@ reloads and fallbacks. Only the clock and the network are virtual.
 
 import asyncio
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -65,6 +66,7 @@ class Result:
     # As the client saw it.
     status: int | None = None
     headers: dict = field(default_factory=dict)
+    body: bytes = b""
     first_token: float | None = None
     ended: float | None = None
     # As the simulator saw its last attempt.
@@ -77,6 +79,10 @@ class Result:
     @property
     def ticket(self):
         return self.record.queue.ticket
+
+    @property
+    def text(self):
+        return "".join(map(json.loads, re.findall(rb'"(?:content|text)": ?("[^"]*")', self.body)))
 
     @property
     def own_seconds(self):
@@ -120,7 +126,9 @@ class Gpu(SimulatedOllama):
         job = super().job_for(route, body)
         if job and "number" in body:
             result = self._world.results[body["number"]]
-            job.tokens = result.tokens
+            if result.streams and not body["stream"]:  # it only counts tokens
+                return job
+            job.tokens = max(result.tokens - job.said, 1) if result.tokens else 0
             result.job, result.sent = job, now()
             result.attempts += 1
             if failure := self.fail(job):
@@ -128,6 +136,8 @@ class Gpu(SimulatedOllama):
         return job
 
     async def _infer(self, request, route):
+        if b"_debug_render_only" in await request.read():  # which takes no slot
+            return await super()._infer(request, route)
         self.inside += 1
         self.most_inside = max(self.most_inside, self.inside)
         try:
@@ -244,7 +254,7 @@ class World:
         async with await self.post(path, body, caller, priority, weight, **{"X-Request-Id": str(number)}) as response:
             result.first_token, result.headers = now(), response.headers
             with suppress(aiohttp.ClientPayloadError):  # a broken answer has no status
-                await response.read()
+                result.body = await response.read()
                 result.status = response.status
         result.ended = now()
         return result
@@ -255,13 +265,14 @@ class World:
         if not tokens:
             return "/api/embed", {"model": model, "input": prompt, **more}
         cap = tokens if capped else None
+        messages = [{"role": "user", "content": prompt}]
         if api == "native":
             options = {"num_predict": cap} | ({"num_ctx": num_ctx} if num_ctx else {})
-            return "/api/generate", {"model": model, "prompt": prompt, "stream": stream, "options": options, **more}
-        body = {"model": f"{model}:{num_ctx or 'latest'}", "stream": stream and api != "blind", "max_tokens": cap}
+            return "/api/chat", {"model": model, "messages": messages, "stream": stream, "options": options, **more}
+        body = {"model": f"{model}:{num_ctx or 'latest'}", "messages": messages, "stream": stream and api != "blind"}
         if api == "anthropic":
-            return "/v1/messages", body | {"system": prompt, "max_tokens": cap or 32_000} | more
-        return "/v1/completions", body | {"prompt": prompt, "stream_options": {"include_usage": True}} | more
+            return "/v1/messages", body | {"max_tokens": cap or 32_000} | more
+        return "/v1/chat/completions", body | {"max_tokens": cap, "stream_options": {"include_usage": True}} | more
 
     async def agent(self, caller, turns, context_tokens=4000, gap=0.1, tokens=20, topic=None, growth=20, **options):
         """Sends a growing conversation, each request `gap` seconds after the last one ended."""

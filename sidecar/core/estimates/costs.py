@@ -126,6 +126,11 @@ class Costs:
         speed.everyone.learn(request.work, prompt_seconds, usage.output_tokens)
         return load_seconds
 
+    def learn_length(self, request: Request, weights: str, usage: Usage) -> None:
+        """From an answer that came in several attempts, whose times say nothing of it."""
+        key = (request.caller, request.kind, weights)
+        self._habits.remember(key, self._habits.get(key) or Habit()).learn(request.work, None, usage.output_tokens)
+
     # Queries
 
     def speed(self, weights: str) -> Speed:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from sidecar.core.dispatcher import Dispatcher
 from sidecar.core.estimates.work_sum import Prices, WorkSum
 from sidecar.core.gpu.residency import Need
-from sidecar.core.queue.flows import Flow, order_within_flow
+from sidecar.core.queue.flows import Flow, count_for, order_within_flow
 from sidecar.core.request import Request, Runner, TicketId
 from sidecar.core.ticket import Entry
 
@@ -62,7 +62,7 @@ class _ModelCopy:
         for flow in self._flows:
             count = flow.seconds_had
             for item in merge(*map(_kind_items, flow.kinds)):
-                rank = (item.entry.lane, 0.0 if item.entry.is_light else count, item.ticket)
+                rank = (item.entry.lane, count_for(item.entry, count), item.ticket)
                 yield _Item(rank, item.ticket, item.entry, item.seconds)
                 count += item.seconds / flow.weight
 

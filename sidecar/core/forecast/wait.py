@@ -26,20 +26,28 @@ class Forecaster:
         self._gpu = dispatcher.gpu
         self._costs = dispatcher.costs
         self._turns = dispatcher.turns
+        self._preemption = dispatcher.preemption
         self._model_turns = dispatcher.model_turns
 
     def ahead_of(self, ticket: Ticket, now: float) -> Ahead:
         weights = ticket.entry.runner.weights
         inside = self._gpu.inside(weights)
         if ticket.attempt in inside:  # a spare
-            before = [other for other in inside[: inside.index(ticket.attempt)] if not _is_outranked(other, ticket)]
+            before = self._staying(inside[: inside.index(ticket.attempt)], ticket, now)
             return Ahead(self._until_slot(ticket, before, 0, now))
         queued = self._in_the_queue(ticket)
-        before = [attempt for attempt in inside if not _is_outranked(attempt, ticket)]
+        before = self._staying(inside, ticket, now)
         seconds = 0.0
         if queued.requests + len(before) >= self._gpu.slot_count(weights):
             seconds = queued.seconds + self._until_slot(ticket, before, queued.requests, now)
+        if not ticket.entry.is_light:
+            seconds += self._orders[weights].newcomers.added_to(max(0.0, seconds))
         return Ahead(max(0.0, self._with_other_models(ticket, seconds, now)), queued.requests)
+
+    def _staying(self, attempts: list[Attempt], ticket: Ticket, now: float) -> list[Attempt]:
+        """Those that would neither be recalled for the ticket nor give way to it."""
+        staying = (attempt for attempt in attempts if not _is_outranked(attempt, ticket))
+        return [attempt for attempt in staying if not self._preemption.is_likely(attempt, ticket, now)]
 
     def _in_the_queue(self, ticket: Ticket) -> Ahead:
         """Of the requests that wait for the same model."""

@@ -76,7 +76,10 @@ class Gpu:
         return attempt
 
     def answered(self, attempt: Attempt, has_failed: bool, now: float) -> None:
+        if attempt.answered is not None:  # and now it has failed in mid-answer
+            return
         attempt.answered = now
+        attempt.is_delivering = not has_failed
         self._wants_poll |= attempt.load is not None
         if not has_failed:
             self.residency.answered(attempt)
@@ -99,9 +102,10 @@ class Gpu:
             attempt.seconds = model.clock.change_workers(-1, now) - attempt.shares_at_start[0]
             of_the_gpu = self._clock.change_workers(-1, now) - attempt.shares_at_start[1]
             attempt.gpu_share = min(1.0, of_the_gpu / attempt.seconds) if attempt.seconds else 1.0
-            self._abandoned = weights if attempt.answered is None else None
+            is_abandoned = attempt.answered is None and not attempt.ticket.request.is_proof
+            self._abandoned = weights if is_abandoned else None
             for successor in model.spares[:1]:
-                successor.includes_others_work |= attempt.answered is None
+                successor.includes_others_work |= is_abandoned
         self._fill_slots(weights, now)
         if not model.inside:
             del self.models[weights]

@@ -126,6 +126,13 @@ class Residency:
             return Need.NOTHING if context == wanted_context else Need.RELOAD
         return Need.MAYBE_RELOAD if loaded.context else Need.RELOAD
 
+    def is_ready(self, runner: Runner) -> bool:
+        """Whether it is loaded, and nothing is about to change that."""
+        pending = self.pending
+        is_settled = not pending or (pending.runner == runner and pending.answered is not None)
+        is_staying = runner.weights in self.loaded and not self.is_unloading(runner.weights)
+        return is_settled and is_staying and self.need(runner) is Need.NOTHING
+
     def is_unloading(self, weights: str) -> bool:
         return weights in self._unloads
 

@@ -95,7 +95,8 @@ class SlotDiscovery:
         """The most requests that had a slot at once during the span."""
         others = [other for other in self._spans if other.end > span.begin]
         for other in inside:
-            others.append(_Span(other.sent, inf if other.answered is None else other.answered, inf))
+            if not other.is_in_parts:
+                others.append(_Span(other.sent, inf if other.answered is None else other.answered, inf))
         # During a load all wait together, and then race for the slots.
         earlier = -inf if attempt.load or attempt.awaited_load else attempt.sent - SURELY_EARLIER
         begins = [span.begin if other.sent < earlier else max(other.begin, span.begin) for other in others]

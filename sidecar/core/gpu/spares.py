@@ -31,6 +31,8 @@ def sendable_at(gpu: Gpu, ticket: Ticket, now: float) -> float:
     is_full = gpu.is_full(weights)
     if not is_full and ticket.entry.is_light:
         return now
+    if not ticket.entry.is_light and any(attempt.is_in_parts for attempt in model.inside):
+        return inf
     if len(model.spares) >= max(MOST_SPARES, gpu.slot_count(weights)):
         return inf
     if not model.spares:

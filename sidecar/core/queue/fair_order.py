@@ -28,8 +28,9 @@ from itertools import islice
 
 from sidecar.containers.ranking import Ranking
 from sidecar.containers.recent import Recent
-from sidecar.core.queue.flows import Flow, KindQueue
+from sidecar.core.queue.flows import Flow, KindQueue, count_for
 from sidecar.core.queue.lanes import AGEING, LANES, LaneOrder, lane_of
+from sidecar.core.queue.newcomers import Newcomers
 from sidecar.core.request import Priority, Request, Runner
 from sidecar.core.ticket import Rank, Ticket
 
@@ -41,6 +42,7 @@ class FairOrder:
     def __init__(self) -> None:
         self.backlogged: dict[Flow, None] = {}  # the flows in which somebody waits
         self.last_start = 0.0
+        self.newcomers = Newcomers()
         self._present: dict[tuple[str, Priority], Flow] = {}
         self._absent: Recent[tuple[str, Priority], Flow] = Recent(REMEMBERED)
         self._places: dict[Ticket, tuple[Flow, KindQueue]] = {}
@@ -61,12 +63,17 @@ class FairOrder:
             flow.count = min(flow.count, self._floors[flow.priority] + AGEING * bool(flow.head))
         flow.weight = request.weight
         if not flow.present:
+            flow.came = ticket.entry.at
+            flow.visit_seconds = 0.0
             self._absent.pop(_key(request), None)
             self._present[_key(request)] = flow
         self._places[ticket] = flow, flow.join(ticket)
 
     def leave(self, ticket: Ticket, seconds: float, now: float) -> None:
         flow, queue = self._places.pop(ticket)
+        if self.backlogged:
+            oldest = min(other.head.entry.at for other in islice(self.backlogged, SAMPLE) if other.head)
+            self.newcomers.note(seconds, flow.came > oldest, flow.visit_seconds)
         flow.leave(ticket, queue, seconds, now)
         if not flow.present:
             del self._present[_key(ticket.request)]
@@ -100,7 +107,7 @@ class FairOrder:
         floor = self._floors[flow.priority]
         flow.count = max(flow.count, floor - AGEING)
         overtakes = ticket.entry.is_light and self._lanes[ticket.entry.lane + 1]
-        if is_in_order and not overtakes:
+        if is_in_order and not overtakes and not ticket.entry.is_paused:
             self._floors[flow.priority] = max(floor, flow.count - flow.guessed / flow.weight)
         self._lane_order.start(ticket.entry.lane)
         self.last_start = now
@@ -136,8 +143,9 @@ class FairOrder:
         return ticket in self._places
 
     @property
-    def is_unused(self) -> bool:
-        return not self._places
+    def present(self) -> int:
+        """How many tickets wait or run."""
+        return len(self._places)
 
     @property
     def weight(self) -> float:
@@ -174,7 +182,7 @@ class FairOrder:
         return (own.count - other.count) * own.weight if own.priority == other.priority else 0.0
 
     def rank_of(self, ticket: Ticket) -> Rank:
-        count = 0.0 if ticket.entry.is_light else self._places[ticket][0].count
+        count = count_for(ticket.entry, self._places[ticket][0].count)
         return Rank(self._precedence(ticket.entry.lane), count, ticket.id)
 
     def head(self) -> Ticket | None:
@@ -213,7 +221,7 @@ class FairOrder:
         if before and (not head or head.entry.lane != before.entry.lane):
             self._lanes[before.entry.lane].discard(flow)
         if head:
-            self._lanes[head.entry.lane].put(flow, (0.0 if head.entry.is_light else flow.count, head.id))
+            self._lanes[head.entry.lane].put(flow, (count_for(head.entry, flow.count), head.id))
             self.backlogged[flow] = None
         else:
             self.backlogged.pop(flow, None)

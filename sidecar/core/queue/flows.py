@@ -15,7 +15,9 @@ QUICK_REPLIES = 2  # that a person may send after a longer pause, and still be l
 class KindQueue:
     """A flow's like requests, first come, first served."""
 
-    __slots__ = ("count", "joined", "last_cost", "left", "numbers", "refills", "rest", "served", "waiting", "work")
+    __slots__ = (
+        "busy_run", "count", "joined", "last_cost", "left", "numbers", "refills", "rest", "served", "waiting", "work",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.count = 0.0  # the seconds that it has had, of its flow's
@@ -26,12 +28,14 @@ class KindQueue:
         self.rest = 0.0  # what was to spare of its pauses
         self.last_cost = 0.0
         self.joined = 0
+        self.busy_run = 0  # of its last requests, those in a row that were not light
         self.served = 0  # since the last arrival
         self.refills = False  # its requests arrive as others leave, so there are more than can be seen
 
     def join(self, ticket: Ticket) -> None:
         self.rest = max(0.0, self.spare_rest(ticket.entry.at)) if self.joined else 0.0
         self.refills = self.served > 0 and bool(self.numbers)
+        self.busy_run = 0 if ticket.entry.is_light else self.busy_run + 1
         self.served = 0
         self.numbers[ticket] = self.joined
         self.joined += 1
@@ -55,7 +59,9 @@ class KindQueue:
 class Flow:
     """One caller at one priority, on one model."""
 
-    __slots__ = ("count", "guessed", "head", "kinds", "light_left", "present", "priority", "weight")
+    __slots__ = (
+        "came", "count", "guessed", "head", "kinds", "light_left", "present", "priority", "visit_seconds", "weight",
+    )  # fmt: skip
 
     def __init__(self, request: Request) -> None:
         self.priority = request.priority
@@ -63,6 +69,8 @@ class Flow:
         self.count = 0.0
         self.guessed = 0.0  # seconds in its count for requests that have not ended
         self.present = 0  # requests that wait or run
+        self.came = 0.0  # when it last went from none of those to one
+        self.visit_seconds = 0.0  # that it has had since
         self.light_left = -inf  # when its last light request ended
         self.kinds: dict[int, KindQueue] = {}
         self.head: Ticket | None = None  # with which it is ranked, while any wait
@@ -90,6 +98,7 @@ class Flow:
     def leave(self, ticket: Ticket, queue: KindQueue, seconds: float, now: float) -> None:
         queue.leave(ticket, seconds, now)
         self.present -= 1
+        self.visit_seconds += seconds
         if ticket.entry.is_light and ticket.request.streams:
             self.light_left = now
 
@@ -97,6 +106,10 @@ class Flow:
         """Light: there is no other of its kind, and the last was a while ago."""
         is_follow_up = not request.streams and now - self.light_left < 1.0  # as for a title, which nobody waits for
         return not is_follow_up and self.queue_for(request).spare_rest(now) >= 0
+
+    def was_busy(self, request: Request) -> bool:
+        """If so, a light request is a machine that begins its next task."""
+        return self.queue_for(request).busy_run > QUICK_REPLIES
 
     def next_ticket(self) -> Ticket | None:
         counts = {queue.waiting.first(): queue.count for queue in self.kinds.values() if queue.waiting}
@@ -107,4 +120,11 @@ class Flow:
 
 def order_within_flow(ticket: TicketId, entry: Entry, request: Request, kind_count: float) -> tuple[int, float, int]:
     """Lower goes first. Of a caller's light requests that is a stream, since somebody is watching it."""
-    return entry.lane, (not request.streams) if entry.is_light else kind_count, ticket
+    return entry.lane, (not request.streams) if entry.is_light else count_for(entry, kind_count), ticket
+
+
+def count_for(entry: Entry, count: float) -> float:
+    """What a ticket competes with in its lane. Lower goes first."""
+    if entry.is_light:
+        return 0.0 if entry.is_person else 1.0
+    return -inf if entry.is_paused else count

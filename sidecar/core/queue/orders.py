@@ -31,7 +31,7 @@ class Orders:
         weights = ticket.entry.runner.weights
         order = self._in_use[weights]
         order.leave(ticket, seconds, now)
-        if order.is_unused:
+        if not order.present:
             self._unused.remember(weights, self._in_use.pop(weights))
 
     def add(self, ticket: Ticket) -> None:

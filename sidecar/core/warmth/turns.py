@@ -4,7 +4,7 @@ Why. A prompt is cached until another takes its slot, and getting it back takes 
 RAM. The fair order changes callers as often as it can, which is the worst order for that.
 
 The rule. The *holder* of a slot is the request that ran in it last. Its *saving* is the time that its sequel would
-lose if somebody else went first. The holder keeps the slot until it is TURN_PER_SAVING savings ahead of its *rival*,
+lose if somebody else went first. The holder keeps the slot until it is PAYBACK savings ahead of its *rival*,
 who is next in the fair order. It never keeps it for longer than `max_turn`, and never against an earlier lane.
 
 The pause. An agent sends its next request just after the last one ends, so nothing of its own is waiting then.
@@ -12,11 +12,11 @@ Like a disk scheduler, we keep the slot idle for it if that has paid before, at 
 
     Two agents need 4 s to read their prompts when cold and 1 s to answer, and come back after 0.1 s.
     In the fair order they alternate, so each request takes 5 s: 12 requests a minute.
-    With turns the saving is 4 s, so a turn lasts until the holder is 40 s ahead. It starts 40 s behind, and so
-    `max_turn` ends it first, after 60 s: one cold request and 54 warm ones in 65 s, or 51 requests a minute.
+    With turns the saving is 4 s, and 30 of those are more than `max_turn`, which ends the turn after 60 s:
+    one cold request and 54 warm ones in 65 s, or 51 requests a minute.
 
 Never worse. If the sequel came before the rival, Ollama alone would not switch at all. Then the turn lasts for PAYBACK
-savings, so that being fair costs only a few percent. model_turns.py has the same for the loading of models.
+savings even if that is over a minute, unless `max_turn` is set. model_turns.py has the same for the loading of models.
 """
 
 from itertools import islice
@@ -35,8 +35,7 @@ from sidecar.core.request import Request, Usage
 from sidecar.core.ticket import Attempt, Ticket
 from sidecar.core.warmth.sequences import Sequence
 
-TURN_PER_SAVING = 10
-PAYBACK = 30
+PAYBACK = 30  # so that switching takes about 3% of the time
 
 
 class TurnLengths(Struct, frozen=True):
@@ -44,7 +43,7 @@ class TurnLengths(Struct, frozen=True):
 
     def by_choice(self, saving: float) -> float:
         """Of a turn that Ollama alone would not give."""
-        return min(self.longest, TURN_PER_SAVING * saving)
+        return min(self.longest, PAYBACK * saving)
 
     def to_pay_back(self, saving: float) -> float:
         """Of a turn that Ollama alone would not end."""

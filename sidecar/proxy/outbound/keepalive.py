@@ -1,4 +1,4 @@
-"""Keeps a client from giving up while its request waits, its model loads and its prompt is read."""
+"""Keeps a client from giving up while its request waits or is paused, its model loads and its prompt is read."""
 
 import asyncio
 from contextlib import suppress
@@ -15,7 +15,7 @@ LONGEST_SILENCE = 15.0
 
 
 class KeepAlive:
-    """Active until `stop`, which is due before the upstream's first byte is passed on."""
+    """Active from `start` until `stop`, which is due before an attempt's first byte is passed on."""
 
     __slots__ = ("_catalog", "_exchange", "_replies", "_running", "_submission")
 
@@ -25,16 +25,21 @@ class KeepAlive:
         self._replies = replies
         self._catalog = catalog
         self._running: asyncio.TimerHandle | asyncio.Task[None] | None = None
-        after = exchange.settings.queue.keep_alive_after
-        if after and (self._takes_filler() or self._takes_interim()):
-            self._running = asyncio.get_running_loop().call_later(after, self._start, min(after, LONGEST_SILENCE))
+
+    def start(self) -> None:
+        """Harmless when repeated."""
+        after = self._exchange.settings.queue.keep_alive_after
+        if after and not self._running and (self._takes_filler() or self._takes_interim()):
+            self._running = asyncio.get_running_loop().call_later(
+                after, self._begin_filling, min(after, LONGEST_SILENCE)
+            )
 
     def stop(self) -> None:
         if self._running:
             self._running.cancel()
             self._running = None
 
-    def _start(self, interval: float) -> None:
+    def _begin_filling(self, interval: float) -> None:
         self._running = asyncio.create_task(self._fill(interval))
 
     def _takes_filler(self) -> bool:

@@ -54,7 +54,7 @@ class Replies:
         reply = exchange.reply
         reply.ending = Ending(refusal.status, refusal.outcome, refusal.message)
         api = exchange.route.api
-        words = refusal.words if isinstance(refusal, LateError) else refusal.message
+        words = refusal.words
         if not reply.response:
             fields = self._completed(headers.for_refusal(exchange, refusal), exchange)
             body = api.error_body(refusal.status, words, exchange.id)
@@ -68,7 +68,7 @@ class Replies:
             transport.abort()
             return reply.response
         if reply.is_stream:
-            meter = exchange.attempt.meter
+            meter = reply.meter
             fresh_line = api.separator if meter and not meter.is_between_records else b""
             await reply.response.write(fresh_line + api.error_record(refusal.status, words, exchange.id))
         transport.close()

@@ -27,6 +27,8 @@ _FIRST_WITH_LLAMA_SERVER = (0, 30)
 _DEFAULT_OPTIONS = (("num_batch", 512), ("num_thread", 0))  # to spell one out is the same as to leave it out
 _WEIGHTS = re.compile(r"^(?:FROM|ADAPTER) .*(sha256[-:][0-9a-f]+)", re.MULTILINE)
 _OPTION = re.compile(rf"^({'|'.join(RUNNER_OPTIONS)})\s+(\d+)\s*$", re.MULTILINE)
+_CAP = re.compile(r"^num_predict\s+(\d+)\s*$", re.MULTILINE)
+_SEED = re.compile(r"^seed\s", re.MULTILINE)
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -50,13 +52,17 @@ class _Version(msgspec.Struct):
 class _Shown(msgspec.Struct):
     modelfile: str = ""
     parameters: str = ""
+    capabilities: list[str] | None = None
 
 
-class _Variant(NamedTuple):
+class Variant(NamedTuple):
     """What a Modelfile makes of some weights."""
 
     weights: str
     options: dict[str, float]
+    capabilities: frozenset[str] = frozenset()
+    cap: int | None = None  # on an answer's tokens
+    has_seed: bool = False
     is_guess: bool = False  # the upstream did not answer
 
 
@@ -67,7 +73,7 @@ class Catalog:
         self._driver = driver
         self._version: tuple[int, int] | None = None
         self._installed: dict[str, Model] = {}
-        self._variants: dict[str, _Variant] = {}  # by the model's digest
+        self._variants: dict[str, Variant] = {}  # by the model's digest
         self._proven: Recent[str, None] = Recent(256)
         self._listed_at = -inf
         self._changes = 1  # that the upstream is known to have had
@@ -90,10 +96,20 @@ class Catalog:
     def is_remote(self, model: str) -> bool:
         return model in self._installed and bool(self._installed[model].remote_host)
 
+    def digest(self, model: str) -> str:
+        return self._installed[model].digest if model in self._installed else ""
+
+    def variant(self, model: str) -> Variant | None:
+        return self._variants.get(self.digest(model))
+
+    def edition(self, model: str) -> str:
+        """It changes whenever the model might behave differently. It is empty until the upstream has described it."""
+        variant = self.variant(model)
+        return f"{self.digest(model)} on {self._version}" if variant and not variant.is_guess else ""
+
     def runner(self, model: str, options: tuple[tuple[str, float], ...] = ()) -> Runner:
         """Copies and Modelfile variants share one runner, as long as their options agree."""
-        listed = self._installed.get(model)
-        variant = self._variants.get(listed.digest) if listed else None
+        variant = self.variant(model)
         if variant and variant.options:
             options = tuple(sorted((variant.options | dict(options)).items()))
         if options:
@@ -178,9 +194,16 @@ class Catalog:
             shown = await self._upstream.query("/api/show", _Shown, {"model": model.name}) or _Shown()
             weights = "+".join(_WEIGHTS.findall(shown.modelfile)) or model.digest
             options: dict[str, float] = {name: int(value) for name, value in _OPTION.findall(shown.parameters)}
-            self._variants[model.digest] = _Variant(weights, options)
+            cap = _CAP.search(shown.parameters)
+            self._variants[model.digest] = Variant(
+                weights,
+                options,
+                frozenset(shown.capabilities or ()),
+                cap=int(cap[1]) if cap else None,
+                has_seed=bool(_SEED.search(shown.parameters)),
+            )
         except (Refusal, TimeoutError):
-            self._variants[model.digest] = _Variant(model.digest, {}, is_guess=True)
+            self._variants[model.digest] = Variant(model.digest, {}, is_guess=True)
         self._tell_scheduler()
 
     def _tell_scheduler(self) -> None:

@@ -34,6 +34,10 @@ class Dropped(Refusal):
     """The connection broke after it was made."""
 
 
+class CutShort(Dropped):
+    """In mid-answer, in a stream that can be continued."""
+
+
 class KeyRefused(Refusal):
     """The server would not have the sidecar's own key."""
 
@@ -125,9 +129,12 @@ class Upstream:
         """A request of the sidecar's own, read to its end."""
         fields = CIMultiDict({"User-Agent": "ollama-sidecar", **headers})
         answer = await self.send(method, path, fields, OutgoingBody(body) if body else None)
+        return answer.response, await self.read(answer)
+
+    async def read(self, answer: Answer) -> bytes:
         try:
             async with answer.response as response:
-                return response, answer.first_chunk + await response.content.read()
+                return answer.first_chunk + await response.content.read()
         except aiohttp.ClientError:
             raise self._dropped() from None
 

@@ -48,8 +48,10 @@ class RequestMetrics:
         self._tokens = counter("llm_tokens", "LLM tokens used", "model", "direction")
         self._gpu = counter("gpu_seconds", "GPU time used", "caller")
         self._waits = counter("wait_cause_seconds", "Time waited, by cause", "cause")
-        self._wasted = counter("wasted_gpu_seconds", "GPU time of attempts that were given up", "model")
-        self._events = counter("events", "Reloads, retries, interruptions and fallbacks", "model", "event")
+        self._wasted = counter("wasted_gpu_seconds", "GPU time thrown away by interruptions and retries", "model")
+        self._events = counter(
+            "events", "Reloads, retries, interruptions, continuations and fallbacks", "model", "event"
+        )
         waits = Histogram("sidecar_wait_seconds", "Time held", ["priority"], buckets=_SECONDS, registry=registry)
         self._wait = cache(waits.labels)
         self._forecast_error = Histogram(
@@ -96,6 +98,7 @@ class RequestMetrics:
             ("reload", queue.ticket.evicted),
             ("retry", queue.retries),
             ("interruption", queue.ticket.interruptions),
+            ("continuation", queue.ticket.was_continued),
             ("fallback", queue.fallback_from is not None),
         ):
             if count:

@@ -11,11 +11,9 @@ from sidecar.protocol.models import parse_model
 from sidecar.protocol.text import Json
 from sidecar.proxy.chores import in_slices
 from sidecar.proxy.exchange import Exchange, Submission
-from sidecar.proxy.open_exchanges import OpenExchanges
+from sidecar.proxy.handler import Proxy
 from sidecar.proxy.record import UNKNOWN_MODEL
 from sidecar.proxy.scheduler_driver import SchedulerDriver
-from sidecar.proxy.tickets import Tickets
-from sidecar.proxy.upstream.health import Health
 from sidecar.service.admin.advice import advise
 from sidecar.service.admin.queue_view import QueueView
 from sidecar.service.admin.recent_records import RecentRecords
@@ -34,14 +32,13 @@ class _Open(NamedTuple):
 
 
 class Status:
-    def __init__(
-        self, driver: SchedulerDriver, exchanges: OpenExchanges, tickets: Tickets, health: Health, recent: RecentRecords
-    ) -> None:
+    def __init__(self, driver: SchedulerDriver, proxy: Proxy, recent: RecentRecords) -> None:
         self._clock = driver.clock
         self._views = driver.views
-        self._exchanges = exchanges
-        self._tickets = tickets
-        self._health = health
+        self._proxy = proxy
+        self._exchanges = proxy.exchanges
+        self._tickets = proxy.tickets
+        self._health = proxy.health
         self._recent = recent
         self._queue_view = QueueView(driver)
         self._began = driver.clock()
@@ -63,6 +60,7 @@ class Status:
         snapshot = self._views.snapshot(self._clock())
         models = [
             {"name": model.name, "slots": snapshot.slots_of(weights), "size": model.size, "sizeVram": model.size_vram}
+            | self._resumable(parse_model(model.name).name)
             for model, weights in self._health.loaded.items()
         ]
         return {
@@ -107,6 +105,14 @@ class Status:
             if exchange.submission and caller in (None, exchange.caller.id)
         }
 
+    def _resumable(self, model: str) -> Json:
+        if not self._proxy.settings.queue.preempt:
+            return {"resumable": False, "resumableReason": "queue.preempt is off"}
+        proof = self._proxy.proofs.of(model)
+        if not proof:
+            return {"resumable": None, "resumableReason": "it is tried after its first streamed answer"}
+        return {"resumable": proof.without_thinking is not None, "resumableReason": proof.reason or None}
+
     def _advice(self) -> list[str]:
         recent = self._recent.of_last(ADVICE_SECONDS)
         return advise(recent, self._tickets.rules.rate_limits, self._health.loaded, self._health.has_llama_server)
@@ -139,13 +145,16 @@ class Status:
         return rows
 
     def _row(self, request: _Open) -> Json:
+        ticket = self._tickets.view(request.submission)
         return {
             "id": request.unique_id,
             "caller": request.exchange.caller.name,
             "model": request.submission.plan.model or UNKNOWN_MODEL,
             "route": request.exchange.route.name,
             "priority": request.submission.request.priority.name.lower(),
-            "waitedMs": _ms(self._views.wait(request.submission.ticket, self._clock()).total),
+            "waitedMs": _ms(ticket.wait.total),
+            "interruptions": ticket.interruptions,
+            "wastedMs": _ms(ticket.wasted_seconds),
         }
 
     async def _buckets(self, limit: int | None) -> list[Json]:

@@ -89,6 +89,8 @@ def _add_run(fields: Json, queue: QueueRecord) -> None:
         fields["retries"] = queue.retries
     if ticket.interruptions:
         fields["interruptions"] = ticket.interruptions
+    if ticket.was_continued:
+        fields["continued"] = True
     if ticket.interruptions or ticket.wasted_seconds * 1000 >= _NOTICEABLE_MS:
         fields["wasted_ms"] = round(ticket.wasted_seconds * 1000)
 
@@ -105,6 +107,10 @@ def sentence(fields: Mapping[str, Any]) -> str:
         waited = _time(fields["wait_ms"] + fields["wait_load_ms"])
         parts.append(f"waited {waited} ({', '.join(causes)})" if causes else "no wait")
     parts += [f"{label} {fields[name]}" for name, label in _NOTES.items() if name in fields]
+    if "continued" in fields:
+        parts.append("continued from the text so far")
+    if "wasted_ms" in fields:
+        parts.append(f"{_time(fields['wasted_ms'])} thrown away")
     detail = f": {fields['detail']}" if "detail" in fields else ""
     return f"{', '.join(parts)}{detail} [{fields['id']}]"
 

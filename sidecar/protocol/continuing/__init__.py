@@ -1,0 +1,1 @@
+"""How an answer that was cut off is asked for again, and joined to what its client already has."""
