@@ -15,6 +15,8 @@ import aiohttp
 
 from tests.bench import chart, peers
 from tests.bench import workloads as w
+from tests.support import continuing_models
+from tests.support.continuing_models import PLAIN
 from tests.support.real_ollama import OTHER_MODEL, RealOllama
 
 CONTENDERS = {
@@ -50,10 +52,13 @@ CASES = [
     Case("2 models, 10 turns, short prompts", w.agents(2, 10, MODELS, words=10), one_model=True),
     Case("First token behind 40 requests", w.chat_behind_flood, 3),
     Case("First token among 3 agents", w.chat_among_agents),
+    Case("First token behind an agent's stream", w.chat_behind_agent, 3),
     Case("First token behind a background job", w.chat_behind_background, 3),
     Case("GPU time, long over short requests", w.long_over_short),
-    Case("Throughput: 40 requests at once", w.flood(40, 16), 5, w.flood(6, 16), rate=6, charted=True),
-    Case("Throughput: 40 at once, 4 slots", w.flood(40, 16), 5, w.flood(30, 16), parallel=4, rate=20),
+    Case("Throughput: 40 requests at once", w.flood(40, 16), 9, w.flood(6, 16), rate=6, charted=True),
+    Case("Throughput: 40 at once, 4 slots", w.flood(40, 16), 9, w.flood(30, 16), parallel=4, rate=20),
+    Case("Throughput on one thread: 40 at once", w.flood(40, 16, PLAIN), 5, w.flood(6, 16, PLAIN), rate=6),
+    Case("Throughput on one thread: 4 slots", w.flood(40, 16, PLAIN), 5, w.flood(30, 16, PLAIN), parallel=4, rate=20),
     Case("Throughput: 300 embeddings", w.embeddings(300), 5, w.embeddings(50), rate=500, charted=True),
     Case("Throughput: one request at a time", w.one_at_a_time, 3, rate=6),
     Case("Throughput: agents that pause for 4 s", w.agents(2, 4, gap=4)),
@@ -64,6 +69,7 @@ async def measure(case, names):
     env = {"OLLAMA_NUM_PARALLEL": str(case.parallel)} | ({"OLLAMA_MAX_LOADED_MODELS": "1"} if case.one_model else {})
     async with AsyncExitStack() as stack:
         ollama = stack.enter_context(RealOllama(**env))
+        continuing_models.make(ollama)
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(1800))
         http, clients = await stack.enter_async_context(session), {}
         await w.Client(http, ollama.url).count("warm-up", 4)
@@ -74,8 +80,8 @@ async def measure(case, names):
                 await case.warm_up(clients[name])
         figures = {name: [] for name in names}
         for _ in range(case.rounds):
-            for name, client in clients.items():
-                figures[name].append(await case.workload(client))
+            for name in random.sample(names, len(names)):
+                figures[name].append(await case.workload(clients[name]))
     return {name: median(values) for name, values in figures.items()}
 
 

@@ -7,7 +7,6 @@ import asyncio
 import json
 import sys
 from functools import cache
-from types import SimpleNamespace
 
 import uvloop
 from aiohttp import web
@@ -18,8 +17,7 @@ from sidecar.simulation.engine import Job, Profile
 from sidecar.simulation.ollama import CHAT_MODEL, SimulatedOllama
 
 JOB = Job(CHAT_MODEL, "x" * 100, 8, load_seconds=1e-5, prompt_seconds=1e-5, output_seconds=1e-5)
-OLLAMA = SimulatedOllama(Profile())
-OLLAMA.engine.runners[CHAT_MODEL] = SimpleNamespace(context=4096)
+OLLAMA = SimulatedOllama(Profile(1e9, 1e9, load_seconds=0, continues=True))
 
 
 @cache
@@ -28,7 +26,14 @@ def whole(path, vectors):
     return json.dumps(answer | {"embeddings": [[0.123456789] * 1024] * vectors} if vectors else answer).encode()
 
 
+async def load_model(app):
+    async for _ in OLLAMA.engine.run(Job(CHAT_MODEL)):
+        pass
+
+
 async def handle(request):
+    if request.headers.get("User-Agent") == "ollama-sidecar":  # so the model is proved, and its streams are kept
+        return await OLLAMA.handle(request)
     async for _ in request.content.iter_any():
         pass
     if request.path.startswith("/api/blobs/"):
@@ -52,5 +57,6 @@ async def handle(request):
 
 if __name__ == "__main__":
     app = web.Application()
+    app.on_startup.append(load_model)
     app.router.add_route("*", "/{path:.*}", handle)
     web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=None, loop=uvloop.new_event_loop())

@@ -4,7 +4,9 @@ import asyncio
 import json
 import random
 import time
+from functools import partial
 
+from tests.support.continuing_models import PLAIN
 from tests.support.real_ollama import EMBEDDER, MODEL
 
 WORDS = "the queue holds each request until a slot is free and then sends it on to be answered in order".split()  # noqa: SIM905
@@ -37,12 +39,11 @@ class Client:
             assert response.status == 200, answer
         return first_byte, answer.splitlines()[-1]
 
-    def count(self, caller, tokens, stream=True, **headers):
+    def count(self, caller, tokens, stream=True, model=MODEL, **headers):
         """A request that generates exactly this many tokens: the model goes on counting."""
-        body = {"model": MODEL, "prompt": "1, 2, 3, 4, 5,", "raw": True, "stream": stream}
-        return self.post(
-            caller, "/api/generate", body | {"options": {"num_predict": tokens, "repeat_penalty": 1}}, **headers
-        )
+        body = {"model": model, "prompt": "1, 2, 3, 4, 5,", "raw": True, "stream": stream}
+        options = {"num_predict": tokens, "repeat_penalty": 1}
+        return self.post(caller, "/api/generate", body | {"options": options}, **headers)
 
     async def agent(self, caller, turns, path="/api/chat", stream=True, gap=0.1, words=CONTEXT_WORDS, **options):
         model, shared, grow = options.pop("model", MODEL), options.pop("shared", ""), options.pop("grow", by_a_turn)
@@ -76,8 +77,8 @@ def agents_of_one_tool(count, turns, **options):
     return agents(count, turns, shared=prose(CONTEXT_WORDS - own), words=own, **options)
 
 
-def flood(count, tokens):
-    return lambda client: timed(*(client.count("batch", tokens, stream=False) for _ in range(count)))
+def flood(count, tokens, model=MODEL):
+    return lambda client: timed(*(client.count("batch", tokens, False, model) for _ in range(count)))
 
 
 def embeddings(count):
@@ -107,6 +108,20 @@ def chat_among_agents(client):
 
 def chat_behind_background(client):
     return _first_token_during(client, client.count("batch", 340, stream=False, **{"X-Priority": "background"}), 0.5)
+
+
+async def chat_behind_agent(client):
+    """The agent's answer has about 10 s to go. Nobody sends a priority."""
+    agent, ask = f"agent{random.random()}", partial(client.count, model=PLAIN)
+    for _ in range(3):
+        began = time.perf_counter()
+        first_byte, _ = await ask(agent, 30)
+    tokens_a_second = 29 / (time.perf_counter() - began - first_byte)
+    long = asyncio.create_task(ask(agent, round(11 * tokens_a_second)))
+    await asyncio.sleep(1)
+    first_byte, _ = await ask(f"chat{random.random()}", 4)
+    await long
+    return first_byte
 
 
 async def long_over_short(client):

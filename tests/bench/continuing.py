@@ -1,0 +1,78 @@
+"""How often a paused answer has the very words of an uninterrupted one, on a real Ollama at temperature 0.
+
+./run bench continuing [--prompts N] [--seed SEED]
+
+Each answer is paused once or twice at random, and another prompt runs in each pause.
+"""
+
+import argparse
+import asyncio
+import random
+
+from tests.bench import peers
+from tests.support import continuing_models as models
+from tests.support.process import chat, user
+from tests.support.real_ollama import RealOllama
+from tests.support.stalling import Stalling
+from tests.support.streamed_answers import Asked, ollama_chat
+
+TOKENS = 32
+AT_ONCE = 4  # Ollamas, since each pause begins with the person's two seconds of patience
+TASKS = ["Write a paragraph about", "Write a Python class for", "Give indented JSON that describes", "List facts about"]
+TASKS += ["Write a poem about", "Explain to a child", "Write a shell script for", "请用中文描述"]
+KINDS = "an old,a broken,a tiny,a famous,a modern,a secret,a noisy,a frozen".split(",")  # noqa: SIM905
+THINGS = "bridge library queue garden ship clock market robot river kitchen engine map school tower".split()  # noqa: SIM905
+
+
+async def compare(model, prompts, dice):
+    """For each prompt, whether the text is the same and whether the counts are too; and how many were continued."""
+    results = []
+    with RealOllama() as ollama:
+        async with Stalling(ollama.url) as stalling, peers.sidecar(stalling.url, "queue: {slots: 1}") as sidecar:
+            await sidecar.post(chat(2, model=model, stream=True))
+            await sidecar.logged("a model's answers can be paused")
+            for prompt in prompts:
+                asked = Asked(model, prompt, TOKENS)
+                direct = await asyncio.to_thread(ollama_chat, ollama.url, asked, {})
+                pieces = max(1, direct.output_tokens // 4)
+                stalling.stall_after = [dice.randint(1, pieces) for _ in range(dice.randint(1, 2))]
+                paused = await with_pauses(sidecar, stalling, asked)
+                results.append((paused.text == direct.text, paused == direct))
+    return results, len(sidecar.lines(continued=True))
+
+
+async def with_pauses(sidecar, stalling, asked):
+    answering = asyncio.create_task(asyncio.to_thread(ollama_chat, sidecar.url, asked, {"X-Priority": "background"}))
+    while True:
+        stalled = asyncio.create_task(stalling.stalled.get())
+        await asyncio.wait([answering, stalled], return_when=asyncio.FIRST_COMPLETED)
+        if answering.done():
+            stalled.cancel()
+            return answering.result()
+        person = sidecar.send(chat(1, "Hello", asked.model), headers=user(f"person{random.random()}"))
+        await asyncio.wait([person], timeout=20)
+        stalled.result().set()  # in case it could not be paused
+        await person
+
+
+async def main(prompts, seed):
+    dice = random.Random(seed)
+    texts = dice.sample([f"{task} {kind} {thing}." for task in TASKS for kind in KINDS for thing in THINGS], prompts)
+    with RealOllama() as ollama:
+        models.make(ollama)
+
+    async def row(name, model):
+        parts = await asyncio.gather(*(compare(model, texts[n::AT_ONCE], dice) for n in range(AT_ONCE)))
+        same_text, same_counts = map(sum, zip(*(result for results, _ in parts for result in results), strict=True))
+        print(f"| {name} | {sum(continued for _, continued in parts)} | {same_text} | {same_counts} |", flush=True)
+
+    print(f"Seed {seed}\n| Weights | Continued, of {prompts} | The same text | And the same counts |")
+    await row("F16", models.PLAIN)
+    await row("Q8_0", models.QUANTIZED)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--prompts", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    asyncio.run(main(**vars(parser.parse_args())))
