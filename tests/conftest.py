@@ -33,11 +33,5 @@ async def start(tmp_path, ollama):
 def real():
     """A real Ollama with small models. Mark its tests `xdist_group("real")`, so that they share one."""
     with real_ollama.RealOllama() as server:
+        continuing_models.make(server)
         yield server
-
-
-@pytest.fixture(scope="session")
-def continuing(real):
-    """The same, with the models of continuing_models.py."""
-    continuing_models.make(real)
-    return real

@@ -117,7 +117,7 @@ class Chooser:
         if weights in choice.draining and not self._passes_drain(ticket, choice.draining[weights], now):
             return Hold(WaitReason.ANOTHER_MODEL, self._callers_on(weights, choice.draining[weights]))
 
-        if ticket.entry.is_person and self.gpu.free_slots(weights) <= 0 and self._recall_proof(weights, choice):
+        if self.gpu.free_slots(weights) <= 0 and self._recall_proof(weights, ticket, choice, now):
             return Hold(WaitReason.OTHER_CALLERS, callers_of(self.gpu.inside(weights)), ticket.entry.runner)
 
         rank = self.orders[weights].rank_of(ticket)
@@ -222,8 +222,8 @@ class Chooser:
         if self.gpu.is_full(weights):
             waiting = [spare for spare in self.gpu.spares(weights) if not spare.load]
             self._recall([one for one in waiting if not self._passes_drain(one.ticket, newcomer, now)], choice, now)
-        if not choice.recall and newcomer.entry.is_person:
-            self._recall_proof(weights, choice)
+        if not choice.recall:
+            self._recall_proof(weights, newcomer, choice, now)
         return Hold(WaitReason.ANOTHER_MODEL, callers_of(self.gpu.working(weights)), newcomer.entry.runner)
 
     def _make_way_for_pending(self, pending: Attempt, choice: Choice, now: float, behind: Ticket | None = None) -> None:
@@ -268,11 +268,12 @@ class Chooser:
         choice.ask += verdict.ask
         choice.look_again(verdict.look_again_at)
 
-    def _recall_proof(self, weights: str, choice: Choice) -> bool:
-        proofs = [attempt for attempt in self.gpu.inside(weights) if attempt.ticket.request.is_proof]
-        if proofs:
-            choice.recall = proofs
-        return bool(proofs)
+    def _recall_proof(self, weights: str, ticket: Ticket, choice: Choice, now: float) -> bool:
+        """For a person, and only one who would then go first."""
+        if ticket.entry.is_person:
+            proofs = (attempt for attempt in self.gpu.inside(weights) if attempt.ticket.request.is_proof)
+            self._recall([proof for proof in proofs if proof.rank.precedence > ticket.entry.lane], choice, now)
+        return bool(choice.recall)
 
     def _warm_turn(self, claims: list[Claim], choice: Choice) -> Hold:
         choice.look_again(min(claim.until for claim in claims))

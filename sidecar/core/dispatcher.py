@@ -13,7 +13,7 @@ from sidecar.core.queue.holds import Holds
 from sidecar.core.queue.lanes import lane_of
 from sidecar.core.queue.leak_rate import LeakRate
 from sidecar.core.queue.orders import Orders
-from sidecar.core.request import Priority, Runner, Usage
+from sidecar.core.request import Priority, Request, Runner, Usage
 from sidecar.core.snapshot import WaitReason
 from sidecar.core.ticket import Attempt, Entry, Ticket
 from sidecar.core.warmth.model_turns import ModelTurns
@@ -55,14 +55,18 @@ class Dispatcher:
     def join(self, ticket: Ticket, runner: Runner, now: float) -> None:
         """The ticket wants this GPU, from now until `leave`. It gets its entry here."""
         resumes = self.turns.join(ticket, runner.weights, now)
-        request = ticket.request
-        flow = self.orders[runner.weights].flow_for(request)
-        is_light = not (resumes or request.is_proof or ticket.has_delivered) and flow.is_light(request, now)
-        is_chat = is_light and request.priority is Priority.NORMAL and not flow.was_busy(request)
-        is_person = is_chat or request.priority is Priority.INTERACTIVE or ticket.entry.is_person
-        lane = lane_of(request.priority, is_light)
-        ticket.entry = Entry(runner, now, is_light, lane, is_person, ticket.has_delivered)
+        if ticket.has_delivered:  # it is what it was
+            ticket.entry = replace(ticket.entry, runner=runner)
+        else:
+            ticket.entry = self._entry(ticket.request, runner, resumes, now)
         self.orders.join(ticket, resumes)
+
+    def _entry(self, request: Request, runner: Runner, resumes: bool, now: float) -> Entry:
+        flow = self.orders[runner.weights].flow_for(request)
+        is_light = not resumes and not request.is_proof and flow.is_light(request, now)
+        is_chat = is_light and request.priority is Priority.NORMAL and not flow.was_busy(request)
+        is_person = is_chat or request.priority is Priority.INTERACTIVE
+        return Entry(runner, now, is_light, lane_of(request.priority, is_light), is_person)
 
     def leave(self, ticket: Ticket, seconds: float, now: float) -> None:
         self._finished.pop(ticket, None)
@@ -143,9 +147,10 @@ class Dispatcher:
             self.preemption.note_waste(lost)
             ticket.interruptions += 1
             ticket.setbacks += attempt.gpu_seconds > 2 * kept
-        if is_interrupted or ticket.has_delivered:  # it must not go before the person whom it gave way to
-            lane = lane_of(ticket.request.priority, is_light=False)
-            ticket.entry = replace(ticket.entry, is_light=False, lane=lane, is_paused=ticket.has_delivered)
+            # It must not go before the person whom it gave way to.
+            ticket.entry = replace(ticket.entry, is_light=False, lane=lane_of(ticket.request.priority, is_light=False))
+        if ticket.has_delivered:
+            ticket.entry = replace(ticket.entry, is_paused=True)
 
     def _write_off(self, attempt: Attempt, gpu_seconds: float) -> None:
         attempt.ticket.wasted_seconds += gpu_seconds

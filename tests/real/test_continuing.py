@@ -1,7 +1,7 @@
 """Answers that are paused on a real Ollama reach the real clients as they do uninterrupted."""
 
 import asyncio
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from ollama import AsyncClient
@@ -42,10 +42,10 @@ async def proved(sidecar, model):
         *(pytest.param(CALL, client, [6, 6], id=f"before a call, {client.__name__}") for client in CHATS),
     ],
 )
-async def test_a_paused_answer_is_the_same_answer(start, continuing, asked, client, stalls):
-    direct = await asyncio.to_thread(client, continuing.url, asked, {})
+async def test_a_paused_answer_is_the_same_answer(start, real, asked, client, stalls):
+    direct = await asyncio.to_thread(client, real.url, asked, {})
     assert (bool(direct.thinking), bool(direct.calls)) == (asked is THOUGHT, asked is CALL)
-    async with Stalling(continuing.url) as stalling:
+    async with Stalling(real.url) as stalling:
         sidecar = await start("queue: {slots: 1, keepAliveAfter: 0.05}", upstream=stalling.url)
         assert "reason" not in await proved(sidecar, asked.model)
         stalling.stall_after = list(stalls)
@@ -60,8 +60,8 @@ async def test_a_paused_answer_is_the_same_answer(start, continuing, asked, clie
 
 
 @pytest.mark.parametrize(("model", "reason"), [(models.WRONG_TOKENIZER, "read back"), (models.CLOSES_TURN, "template")])
-async def test_a_model_that_would_go_wrong_is_never_continued(start, continuing, model, reason):
-    async with Stalling(continuing.url) as stalling:
+async def test_a_model_that_would_go_wrong_is_never_continued(start, real, model, reason):
+    async with Stalling(real.url) as stalling:
         sidecar = await start("queue: {slots: 1}", upstream=stalling.url)
         assert reason in (await proved(sidecar, model))["reason"]
         stalling.stall_after = [3]
@@ -74,29 +74,29 @@ async def test_a_model_that_would_go_wrong_is_never_continued(start, continuing,
     assert "interruptions" not in await sidecar.logged(priority="background")
 
 
-async def test_a_proof_does_not_extend_the_models_stay(start, continuing):
+async def test_a_proof_does_not_extend_the_models_stay(start, real):
     async def expiry():
-        return (await AsyncClient(continuing.url).ps()).models[0].expires_at
+        return (await AsyncClient(real.url).ps()).models[0].expires_at
 
     model = models.THINKER
-    for loaded in (await AsyncClient(continuing.url).ps()).models:
-        await AsyncClient(continuing.url).generate(loaded.model, keep_alive=0)
-    async with Stalling(continuing.url) as stalling:
+    for loaded in (await AsyncClient(real.url).ps()).models:
+        await AsyncClient(real.url).generate(loaded.model, keep_alive=0)
+    async with Stalling(real.url) as stalling:
         sidecar = await start("queue: {slots: 1}", upstream=stalling.url)
         stalling.stall_after = [1]
         answering = sidecar.send(chat(2, model=model, stream=True) | {"keep_alive": "100s"})
         go_on = await stalling.stalled.get()
         await asyncio.sleep(2)  # while the template is tried, which takes no slot
-        before = await expiry()
         go_on.set()
         await answering
+        began = datetime.now(UTC)
         await sidecar.logged("a model's answers can be paused")
-    assert await expiry() - before < timedelta(seconds=1)
+    assert await expiry() - timedelta(seconds=100) - began < (datetime.now(UTC) - began) / 2
     assert len(sidecar.lines(route="/api/chat")) == 1  # and nobody was charged for it
     assert sidecar.lines(route="/api/generate") == []
 
 
-async def test_ollama_is_killed_in_mid_answer_and_the_client_gets_the_whole_text(start, continuing):
+async def test_ollama_is_killed_in_mid_answer_and_the_client_gets_the_whole_text(start, real):
     asked = PROSE._replace(cap=60)
     ollama = RealOllama()
     ollama.start()

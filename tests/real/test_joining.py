@@ -96,10 +96,10 @@ def later(continuation, route, characters):
 
 
 @pytest.mark.parametrize(("path", "kind"), CASES)
-async def test_a_stream_that_is_cut_anywhere_is_joined_to_the_original(continuing, path, kind):
+async def test_a_stream_that_is_cut_anywhere_is_joined_to_the_original(real, path, kind):
     route, body, dice = MODEL_ROUTES[path], body_for(path, kind), random.Random(0)
     _, _, cap, prefill = ANSWERS[kind]
-    original = (await exchange(continuing.url, "POST", path, body)).body
+    original = (await exchange(real.url, "POST", path, body)).body
     prompt_tokens = usage_of(original, route).prompt_tokens
 
     def cut_at(end):
@@ -122,7 +122,7 @@ async def test_a_stream_that_is_cut_anywhere_is_joined_to_the_original(continuin
 
     first = so_far(next(iter(cuts.values())))
     asked_again = Question(route, body).body(first, cap - 1, streams=True)
-    continuation = (await exchange(continuing.url, "POST", path, asked_again)).body
+    continuation = (await exchange(real.url, "POST", path, asked_again)).body
     first_tokens = usage_of(continuation, route).prompt_tokens - prompt_tokens
     for sent, transcript in cuts.items():
         rest, tokens = later(continuation, route, len(so_far(transcript)) - len(first))

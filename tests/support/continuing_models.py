@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from tempfile import TemporaryDirectory
 
 import ollama
@@ -70,13 +71,18 @@ def _make(real):
     client = ollama.Client(real.url)
     if CLOSES_TURN in {model.model for model in client.list().models}:
         return
+
+    def create(name, **recipe):
+        client.create(name, **recipe)
+        time.sleep(1)  # Ollama lists the models of one second in random order
+
     for name, source in ((PLAIN, MODEL), (QUANTIZED, OTHER_MODEL)):
         with TemporaryDirectory() as folder:
             mend = sys.executable, "-m", "gguf.scripts.gguf_new_metadata", "--force", "--pre-tokenizer", "smollm"
             subprocess.run([*mend, real.weights_file(source), f"{folder}/m.gguf"], check=True, capture_output=True)
             files = {"m.gguf": client.create_blob(f"{folder}/m.gguf")}
-        client.create(name, files=files, template=_template(), parameters=_PARAMETERS)
-    client.create(THINKER, from_=QUANTIZED, template=_THINKS)
-    client.create(CALLER, from_=QUANTIZED, template=_CALLS)
-    client.create(WRONG_TOKENIZER, from_=OTHER_MODEL, template=_template(), parameters=_PARAMETERS)
-    client.create(CLOSES_TURN, from_=QUANTIZED, template=client.show(MODEL).template)
+        create(name, files=files, template=_template(), parameters=_PARAMETERS)
+    create(THINKER, from_=QUANTIZED, template=_THINKS)
+    create(CALLER, from_=QUANTIZED, template=_CALLS)
+    create(WRONG_TOKENIZER, from_=OTHER_MODEL, template=_template(), parameters=_PARAMETERS)
+    create(CLOSES_TURN, from_=QUANTIZED, template=client.show(MODEL).template)
