@@ -105,8 +105,8 @@ class Plan:
     def _after_break(self, attempt: Attempt, refusal: Refusal, settings: Settings) -> Retry | None:
         if isinstance(refusal, Unreachable) or (attempt.began_in_outage and not attempt.is_relayed):
             return Retry() if settings.upstream.outage_wait else None  # the breaker holds it, and it costs no retry
-        if attempt.was_spare:
-            return Retry()
+        if attempt.was_spare:  # it costs no retry, so only the pause keeps it from spinning
+            return Retry(0.0 if attempt.found_outage else FIRST_BACKOFF)
         self._drops_here += 1
         if self._drops_here >= MOST_DROPS or self._retries_here >= settings.upstream.retries:
             refusal.is_final = True

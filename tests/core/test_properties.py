@@ -19,7 +19,7 @@ from tests.support.virtual import now, run, virtual
 from tests.support.world import BACKGROUND, World
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), 91])
 @virtual
 async def test_every_request_ends_is_charged_for_what_ran_and_leaves_nothing_behind(seed):
     world = await troubled_world(seed)
