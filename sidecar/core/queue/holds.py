@@ -100,7 +100,7 @@ class Holds:
         """The time since it was last added, by cause."""
         first = self._first_readings[ticket]
         last = self._totals[ticket.entry.runner.weights].read(ticket.request.caller, now)
-        own = last.own_requests - first.own_requests
-        upstream = last.upstream - first.upstream
+        own = max(0.0, last.own_requests - first.own_requests)
+        upstream = max(0.0, last.upstream - first.upstream)
         others = max(0.0, now - ticket.since - own - upstream)
         return Wait(own_requests=own, other_callers=others, upstream=upstream)

@@ -32,7 +32,7 @@ DIALECTS: dict[str, type[Dialect]] = {
     "/v1/responses": OpenAIResponses,
 }
 MOST_BYTES = 2 << 20  # of a request, and again of its answer, that are kept for continuing
-_UNREAD_BYTES = 128 << 10  # records are parsed only when they are needed, or take this much
+_UNREAD_BYTES = 512 << 10  # records are parsed only when they are needed, or take more than most answers do
 _MOST_HELD = 8  # records; no API has so many in a row without text
 _DONE = b"data: [DONE]"
 
