@@ -120,7 +120,8 @@ class ModelTurns:
                 continue
             whole_saving = saving + self._turns.prompt_saving(holder)
             began = max(loaded_at, rival.entry.at) if holder.turn_began is None else holder.turn_began
-            turn_ends = began + self._turns.lengths.by_choice(whole_saving) / others_waiting
+            # It holds up every model that waits, and each of those will want such a turn too.
+            turn_ends = began + self._turns.lengths.by_choice(whole_saving) / others_waiting**2
             pause = self._turns.pause_for(holder, whole_saving, turn_ends, now)
             if pause:
                 pauses.append(pause)

@@ -44,15 +44,17 @@ class ThinkingWasCut(Exception):
 class Transcript:
     def __init__(self, route: Route, has_tools: bool) -> None:
         self.is_closed = False  # it has ended, made a tool call or grown too long, and cannot be continued
-        self.is_empty = True
         self.was_thinking_cut = (
             False  # so the next attempt closes the thinking, and the model makes its call in earnest
         )
         self._api = route.api
         self._dialect = DIALECTS[route.name]
+        self._separator = route.api.separator
+        self._text_mark = self._dialect.text_mark
         self._has_tools = has_tools
         self._held = b""
         self._unread = bytearray()
+        self._has_read = False
         self._said = Said(Words(), 0, {}, {}, {})
         self._joiner: _Joiner | None = None
 
@@ -66,21 +68,20 @@ class Transcript:
                 raise
         if self.is_closed:
             return chunk
-        data = self._held = self._held + chunk
-        if self._has_tools and self._dialect.call_mark in data:
-            return self.close()
-        separator = self._api.separator
-        last_text = data.rfind(self._dialect.text_mark, 0, data.rfind(separator) + 1)
-        ready = data.find(separator, last_text) + len(separator) if last_text >= 0 else 0
-        if ready < len(data) and self._cannot_wait(data[ready:]):
-            return self.close()
-        self._held = data[ready:]
-        data = data[:ready]
-        self._unread += data
-        self.is_empty = self.is_empty and not ready
+        data = self._held + chunk
+        is_one_record = data.find(self._separator) == len(data) - len(self._separator)
+        ready = data if is_one_record and self._text_mark in data else self._up_to_last_text(data)
+        self._held = b"" if ready is data else data[len(ready) :]
+        if (self._has_tools and self._dialect.call_mark in data) or (self._held and self._cannot_wait(self._held)):
+            return ready + self.close()
+        self._unread += ready
         if len(self._unread) > _UNREAD_BYTES and not self.said():
-            return data + self.close()
-        return data
+            return ready + self.close()
+        return ready
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._unread or self._has_read or self.is_closed)
 
     def close(self) -> bytes:
         """Keep no more. Returns what was held back."""
@@ -98,6 +99,7 @@ class Transcript:
             self._said = self._said_after(bytes(self._unread))
         except (ValueError, LookupError, TypeError, AttributeError):  # not as Ollama writes it
             return None
+        self._has_read |= bool(self._unread)
         self._unread.clear()
         return self._said if sum(map(len, self._said.words)) <= MOST_BYTES else None
 
@@ -116,8 +118,12 @@ class Transcript:
         is_capped = counts.cap is not None and counts.said >= counts.cap
         self._joiner = _Joiner(self._api, dialect, Splitter(closing_tag), self._has_tools and not is_capped, is_capped)
 
+    def _up_to_last_text(self, data: bytes) -> bytes:
+        last_text = data.rfind(self._text_mark, 0, data.rfind(self._separator) + 1)
+        return data[: data.find(self._separator, last_text) + len(self._separator)] if last_text >= 0 else b""
+
     def _cannot_wait(self, held: bytes) -> bool:
-        separator = self._api.separator
+        separator = self._separator
         has_ended = held.endswith(separator) and any(ending in held for ending in self._api.endings)
         return has_ended or held.count(separator) > _MOST_HELD or len(held) > MOST_BYTES
 
