@@ -70,8 +70,8 @@ class LongAnswer(Scene):
         return self.text == answers.text(LONG_TOKENS)
 
     async def _machine(self, http: aiohttp.ClientSession) -> None:
-        for step in range(3):
-            async with await _chat(http, "agent", f"Read file {step}.") as response:
+        for step in range(2):
+            async with await _chat(http, "agent", f"Read file {step}.", 4 * TOKENS) as response:
                 await response.read()
         async with await _chat(http, "agent", "Now write the change.", LONG_TOKENS) as response:
             words = 0

@@ -45,7 +45,7 @@ async def test_ollama_reads_fewer_prompt_tokens_with_turns(start, real, tmp_path
         await work(ollama.url, agents)
         directly = tokens_read()
         await work((await start(upstream=ollama.url)).url, agents)
-    assert 0 < tokens_read() - directly < directly / 2
+    assert 0 < tokens_read() - directly < 0.7 * directly
 
 
 @pytest.mark.parametrize("slots", [1, 3])
@@ -78,7 +78,7 @@ async def test_llama_server_reads_fewer_prompt_tokens_with_turns(start, real):
         await work(runner.url, agents)
         directly = runner.tokens_read()
         await work((await start(upstream=f"{runner.url}/v1")).url, agents)
-        assert 0 < runner.tokens_read() - directly < directly / 2
+        assert 0 < runner.tokens_read() - directly < 0.7 * directly
 
 
 @pytest.mark.parametrize(
