@@ -36,8 +36,13 @@ queue:                      # the leaky bucket in front of the GPU
   maxTurn: auto             # or the longest a caller keeps a warm GPU while another busy caller waits
   preempt: true             # false: nothing that runs gives way to a person, and no answer is continued
 
+callers: []                 # - {match: "night*", priority: background, weight: 1, group: testers, models: ["qwen3:*"]}
+
+guards: []                  # - {model: "qwen3:32b", numCtx: 12288, keepAlive: 1h, maxTokens: 8192}
+
 auth:
-  keys: []                  # `ollama-sidecar keygen NAME` prints an entry; with any listed, a key is required
+  required: true            # once any key is listed; false: callers without one are still served
+  keys: []                  # `ollama-sidecar keys add NAME` puts one here
 
 admin:
   tokenEnv: null            # null: a token is made at first start, in the state folder
@@ -45,7 +50,7 @@ admin:
 
 prices: {}                  # "qwen3:32b": {input: 0.1, output: 0.42}, per million tokens
 
-fallbacks: []               # - {model: "qwen3:32b", to: "qwen3:8b", afterWait: 120s}
+fallbacks: []               # - {model: "qwen3:32b", to: "qwen3:8b", afterWait: 120s, url: "http://second-gpu:11434", slots: 1}
 
 cluster:
   url: null                 # valkey://127.0.0.1:6379 shares budgets between sidecars

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from sidecar import __version__
 
+_CALLER = "a name as `status` shows it, or a pattern such as 'night*'"
+
 
 class Failure(Exception):
     """Ends the command with a message and no traceback."""
@@ -36,19 +38,62 @@ def parser() -> argparse.ArgumentParser:
     status = command("status", "show who runs, who waits and why", config=True)
     status.add_argument("--json", action="store_true", help="print everything, as JSON")
     command("top", "the same as status, live", config=True)
-    command("cancel", "end one request", config=True).add_argument("id", metavar="ID")
+    cancel = command("cancel", "end one request, or all of a caller's", config=True)
+    what = cancel.add_mutually_exclusive_group(required=True)
+    what.add_argument("id", metavar="ID", nargs="?", help="as `status` shows it")
+    what.add_argument("--caller", metavar="CALLER", help=_CALLER)
+    pause = command("pause", "hold a caller's requests, or everybody's", config=True)
+    _add_callers(pause, "everybody, as for an upgrade of Ollama")
+    pause.add_argument("--for", dest="length", metavar="TIME", help="resume by itself after this long, such as 1h")
+    pause.add_argument("--wait", action="store_true", help="return only when none of their requests runs")
+    _add_callers(command("resume", "end a pause", config=True), "end every pause")
+    _add_keys(command("keys", "add, list and revoke API keys"))
     command("reload", "apply the configuration file now, and fail if it is refused", config=True)
     install = command("install", "put the sidecar in front of Ollama's systemd service")
     install.add_argument("--dry-run", action="store_true", help="print each change and make none")
     uninstall = command("uninstall", "undo install, and keep the configuration and the state")
     uninstall.add_argument("--dry-run", action="store_true", help="print each change and make none")
-    command("keygen", "make an API key").add_argument("name", metavar="NAME")
+    command("keygen", "make an API key, and print its entry for a file that you edit yourself").add_argument(
+        "name", metavar="NAME"
+    )
     usage = command("usage", "report use for each day, caller and model")
     usage.add_argument("--since", metavar="DAY", help="the first day, as 2027-01-31 (default: 30 days ago)")
     formats = usage.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print JSON")
     formats.add_argument("--csv", action="store_true", help="print CSV")
     return root
+
+
+def _add_callers(command: argparse.ArgumentParser, meaning_of_all: str) -> None:
+    who = command.add_mutually_exclusive_group(required=True)
+    who.add_argument("caller", metavar="CALLER", nargs="?", help=_CALLER)
+    who.add_argument("--all", dest="is_for_all", action="store_true", help=meaning_of_all)
+
+
+def _add_keys(keys: argparse.ArgumentParser) -> None:
+    file = "the configuration file (default: that of the running sidecar)"
+    keys.add_argument("--config", type=Path, metavar="FILE", help=file)
+    actions = keys.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, job: str) -> argparse.ArgumentParser:
+        added = actions.add_parser(name, help=job, description=job)
+        added.add_argument("--config", type=Path, metavar="FILE", help=file, default=argparse.SUPPRESS)
+        return added
+
+    add = action("add", "make a key, and put it in force")
+    add.add_argument("name", metavar="NAME")
+    add.add_argument("--priority", metavar="PRIORITY", help="interactive, normal or background")
+    add.add_argument("--weight", metavar="NUMBER", help="its share of a busy GPU; others have 1")
+    add.add_argument("--group", metavar="NAME", help="a rule in rateLimiting.groups")
+    add.add_argument(
+        "--models", metavar="LIST", action="append", help="the only ones that it may use: 'qwen3:*,gemma3'"
+    )
+    add.add_argument("--forwards-users", action="store_true", help="believe the users that it names, as for Open WebUI")
+    add.add_argument("--manage-models", action="store_true", help="let it pull, create, delete and unload models")
+    action("list", "show the keys' names and settings")
+    revoke = action("revoke", "refuse the keys of this name from now on")
+    revoke.add_argument("name", metavar="NAME")
+    revoke.add_argument("--keep-newest", action="store_true", help="keep the one that was added last")
 
 
 def main() -> int:

@@ -1,18 +1,30 @@
-"""`cancel`: end one request, running or waiting."""
+"""`cancel`: end one request, or all of a caller's, running or waiting."""
 
 import os
 from argparse import Namespace
+from pathlib import Path
 from urllib.parse import quote
 
 from sidecar.cli import Failure, local
-from sidecar.cli.text import CUT
+from sidecar.cli.text import CUT, counted
 from sidecar.protocol.text import Json, escaped
 from sidecar.service.admin import urls
 
 
 def run(arguments: Namespace) -> None:
-    id, is_cut = arguments.id, arguments.id.endswith(CUT)
-    service, status = local.connect(arguments.config, None if is_cut else 0)
+    if arguments.caller is None:
+        _cancel_one(arguments.id, arguments.config)
+        return
+    service, _ = local.connect(arguments.config, 0)
+    count = service.act("DELETE", urls.REQUESTS, {"caller": arguments.caller})["cancelled"]
+    if not count:
+        raise Failure(f"{escaped(arguments.caller)} has no requests here; `status` lists the callers")
+    print(f"Cancelled {counted(count, 'request')} of {escaped(arguments.caller)}.")
+
+
+def _cancel_one(id: str, config: Path | None) -> None:
+    is_cut = id.endswith(CUT)
+    service, status = local.connect(config, None if is_cut else 0)
     if is_cut:  # copied from a narrow terminal
         id = _whole(id, status)
     if not id.strip("."):

@@ -3,20 +3,25 @@
 from argparse import Namespace
 
 from sidecar.cli import Failure
+from sidecar.cli.installer import paths
+from sidecar.cli.keys import NOBODY, describe
 from sidecar.config.consistency import points_at_itself
 from sidecar.config.load import ConfigError, load
 from sidecar.config.rules import Rulebook
+from sidecar.config.settings import Settings, spelled
+from sidecar.protocol.text import escaped
 
 
 def run(arguments: Namespace) -> None:
+    path = arguments.config or (paths.CONFIG if paths.CONFIG.exists() else None)
     try:
-        settings = load(arguments.config)
+        settings = load(path)
     except ConfigError as error:
         raise Failure(str(error), 2) from None
     if points_at_itself(settings):
-        raise Failure(f"{arguments.config}: upstream.url points the sidecar at itself; give Ollama's address", 2)
-    queue, keys = settings.queue, len(settings.auth.keys)
-    print(f"{arguments.config} is valid." if arguments.config else "No --config was given, so these are the defaults.")
+        raise Failure(f"{path}: upstream.url points the sidecar at itself; give Ollama's address", 2)
+    queue = settings.queue
+    print(f"{path} is valid." if path else "There is no --config and no installed file, so these are the defaults.")
     print(f"Listens on {settings.server.listen}, in front of {settings.upstream.url}.")
     print("Rate limits:", *Rulebook(settings.rate_limiting).describe(), sep="\n  ")
     print(
@@ -28,6 +33,19 @@ def run(arguments: Namespace) -> None:
         f"longest turn: {'as long as it pays' if queue.max_turn is None else f'{queue.max_turn:g} s'}",
         sep="\n  ",
     )
-    print(f"Keys: {keys:,}, and one is required." if keys else "Keys: none, so anyone who can connect is served.")
+    _print_callers(settings)
+    for guard in settings.guards:
+        pins = (f"{spelled(name)} {value}" for name, value in vars(guard).items() if isinstance(value, int))
+        print(f"Guard: {guard.model} has {', '.join(pins)}.")
     for fallback in settings.fallbacks:
         print(f"Fallback: {fallback.model} to {fallback.to} at {fallback.url or settings.upstream.url}.")
+
+
+def _print_callers(settings: Settings) -> None:
+    keys = [key for key in settings.auth.by_digest.values() if key != NOBODY]
+    others = "and one is required" if settings.auth.needs_key else "and anyone who can connect is served without one"
+    print(f"Keys: {len(keys) or 'none'}, {others}.")
+    for key in keys:
+        print(f"  {key.name}: {describe(key) or 'no settings of its own'}")
+    for rule in settings.callers:
+        print(f"Callers that match {escaped(rule.match)}: {describe(rule) or 'as anybody'}.")

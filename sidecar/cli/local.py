@@ -7,10 +7,11 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlencode
 
 from sidecar.cli import Failure
 from sidecar.cli.installer import paths
-from sidecar.protocol.text import Json
+from sidecar.protocol.text import Json, escaped
 from sidecar.service import state_folder
 from sidecar.service.admin import urls
 
@@ -36,8 +37,19 @@ class Service(NamedTuple):
         except (HTTPException, ValueError):  # their messages can quote the token
             raise Failure(f"no sidecar answers at {self.address}") from None
 
-    def status(self, limit: int | None) -> Json:
-        code, body = self.ask("GET", urls.STATUS if limit is None else f"{urls.STATUS}?limit={limit}")
+    def act(self, method: str, path: str, query: dict[str, str] | None = None) -> Json:
+        """Its answer, or a Failure with its reason."""
+        code, body = self.ask(method, f"{path}?{urlencode(query or {}, errors='replace')}")
+        with suppress(ValueError, LookupError):
+            answer: Json = json.loads(body)
+            if code == 200:
+                return answer
+            raise Failure(escaped(answer["error"]), 2)
+        raise Failure(f"the sidecar at {self.address} answered {code}; it may be an older release")
+
+    def status(self, limit: int | None, is_folded: bool = False) -> Json:
+        query = "" if limit is None else f"?limit={limit}{'&fold' * is_folded}"
+        code, body = self.ask("GET", urls.STATUS + query)
         if code == 401:
             raise Failure(
                 f"the sidecar at {self.address} refused the admin token; "
@@ -62,7 +74,7 @@ def not_readable(folder: Path) -> Failure:
     return Failure(f"{folder} is not readable by you; run it with sudo")
 
 
-def connect(config: Path | None, limit: int | None) -> tuple[Service, Json]:
+def connect(config: Path | None, limit: int | None, is_folded: bool = False) -> tuple[Service, Json]:
     """The first sidecar that answers, and its status. An address outlives its service, so each is tried."""
     settings = _load(config) if config else None
     problems: list[str] = []
@@ -70,7 +82,7 @@ def connect(config: Path | None, limit: int | None) -> tuple[Service, Json]:
         try:
             for service in _candidates(folder, settings):
                 try:
-                    return service, service.status(limit)
+                    return service, service.status(limit, is_folded)
                 except Failure as failure:
                     problems.append(str(failure))
         except PermissionError:

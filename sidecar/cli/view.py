@@ -1,26 +1,37 @@
 """The status as lines of text, for `status` and `top`."""
 
 from math import ceil
+from urllib.parse import urlsplit
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from sidecar.cli.text import duration, plain, table
+from sidecar.cli.text import counted, duration, plain, shortened, table, whom
 from sidecar.protocol.text import Json
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 _BAR = 20
 _MOST_CALLERS = 10
+_MOST_KEYLESS = 8
+_NARROWEST_NAME = 16
 
 
-def render(address: str, status: Json, console: Console, height: int | None = None) -> list[Text]:
-    """With a `height`, the lists are shortened to fit into it."""
+def render(
+    address: str, status: Json, console: Console, height: int | None = None, selected: str | None = None
+) -> list[Text]:
+    """With a `height`, the lists are shortened to fit into it. `selected` is a caller."""
     head = _head(address, status, console.width) + _notes(_warnings(status), "Problem", "bold red", console)
+    head += _notes(list(map(_pause, status["pauses"])), "Paused", "bold yellow", console)
+    head += _notes(_without_key(status["withoutKey"]), "Without a key", "yellow", console)
     head += _notes(
         [_why_not_resumable(model) for model in status["models"] if _is_limited(model)], "Note", "dim", console
     )
     advice = _notes(status["advice"], "Advice", "yellow", console)
-    requests, callers = len(status["running"]) + len(status["waiting"]), min(len(status["callers"]), _MOST_CALLERS)
+    requests, callers = (
+        len(status["running"]) + len(status["waiting"]),
+        min(len(status["callers"]), height or _MOST_CALLERS),
+    )
     if height:
         if len(advice) > (most := max(2, height // 4)):
             advice[most - 1 :] = [plain("The rest of the advice is in `ollama-sidecar status`.", "dim")]
@@ -28,7 +39,7 @@ def render(address: str, status: Json, console: Console, height: int | None = No
         callers = max(1, min(callers, max(rows // 3, rows - requests)))
         requests = max(1, rows - callers)
     lines = head
-    for section in (_requests(status, requests, console), _callers(status, callers, console), advice):
+    for section in (_requests(status, requests, console), _callers(status, callers, console, selected), advice):
         lines += [Text(), *section] if section else []
     return lines[:height]
 
@@ -49,7 +60,7 @@ def _head(address: str, status: Json, width: int) -> list[Text]:
 
 
 def _model(model: Json) -> str:
-    slots = f"{model['slots']} slot{'s' * (model['slots'] != 1)}"
+    slots = counted(model["slots"], "slot")
     pauses = ", can be paused" if model["resumable"] else ""
     return f"{model['name']} ({slots}, {model['sizeVram'] / (model['size'] or 1):.0%} on the GPU{pauses})"
 
@@ -60,6 +71,16 @@ def _is_limited(model: Json) -> bool:
 
 def _why_not_resumable(model: Json) -> str:
     return f"{model['name']} cannot {'always ' * model['resumable']}be paused: {model['resumableReason']}"
+
+
+def _pause(pause: Json) -> str:
+    until = "until resumed" if pause["secondsLeft"] is None else f"for {duration(pause['secondsLeft'])} more"
+    return f"{whom(pause['caller'])}, {until}; {pause['waiting']:,} held, {pause['running']:,} still running"
+
+
+def _without_key(rows: list[Json]) -> list[str]:
+    sources = [f"{row['source']} ({duration(row['secondsAgo'])} ago)" for row in rows[:_MOST_KEYLESS]]
+    return [", ".join(sources) + (", and more" if len(rows) > _MOST_KEYLESS else "")] if rows else []
 
 
 def _warnings(status: Json) -> list[str]:
@@ -80,25 +101,44 @@ def _requests(status: Json, most: int, console: Console) -> list[Text]:
     # Many slots must not hide everybody who waits.
     running = status["running"][: max(most - len(status["waiting"]), ceil(most / 2))]
     waiting = status["waiting"][: most - len(running)]
-    rows = [_request(r, "run", "", f"{r['state']} {duration(r['runningMs'] / 1000)}", "green") for r in running]
+    rows = [_request(r, "run", "", _doing(r), "green") for r in running]
     for r in waiting:
         style = "" if r["reason"] in ("other callers", "own requests") else "yellow"
         starts = "unknown" if r["estimatedWaitMs"] is None else f"~{duration(r['estimatedWaitMs'] / 1000)}"
         rows.append(_request(r, str(r["position"]), starts, r["reason"], style))
     if not rows:
         return []
-    lines = table(("#", "ID", "CALLER", "MODEL", "WAITED", "STARTS", "WHY"), rows, console, (0, 4, 5))
-    return lines + _more(len(status["running"]) + status["depth"] - len(rows))
+    heads = ("#", "ID", "CALLER", "MODEL", "WAITED", "STARTS", "WHY")
+    _put_names(rows, heads, [request["caller"] for request in running + waiting], console)
+    folded = sum(request.get("behind", 0) for request in waiting)
+    return table(heads, rows, console, (0, 4, 5)) + _more(len(status["running"]) + status["depth"] - len(rows) - folded)
+
+
+def _put_names(rows: list[list[Text]], heads: tuple[str, ...], names: list[str], console: Console) -> None:
+    """Before whatever is in the callers' column, in the room that the other cells leave."""
+    column = heads.index("CALLER")
+    widths = [max(len(head), *(cell_len(row[index].plain) for row in rows)) for index, head in enumerate(heads)]
+    notes = max(cell_len(row[column].plain) for row in rows)
+    room = console.width - sum(widths) + widths[column] - notes - 2 * (len(heads) - 1)
+    short = shortened(names, max(room, _NARROWEST_NAME))
+    for row, name in zip(rows, names, strict=True):
+        row[column] = plain(short[name], str(row[column].style)) + row[column]
+
+
+def _doing(request: Json) -> str:
+    where = f"on {urlsplit(request['server']).netloc}" if request["server"] else request["state"]
+    return f"{where} {duration(request['runningMs'] / 1000)}"
 
 
 def _request(request: Json, place: str, starts: str, why: str, style: str) -> list[Text]:
+    more = f" +{request['behind']:,}" if request.get("behind") else ""
     priority = "" if request["priority"] == "normal" else f" ({request['priority']})"
     if request["interruptions"]:
         why += f" (gave way {request['interruptions']}x, lost {duration(request['wastedMs'] / 1000)})"
     return [
         plain(place, style),
         plain(request["id"], "dim"),
-        plain(request["caller"] + priority),
+        plain(more + priority),
         plain(request["model"]),
         plain(duration(request["waitedMs"] / 1000)),
         plain(starts),
@@ -106,21 +146,24 @@ def _request(request: Json, place: str, starts: str, why: str, style: str) -> li
     ]
 
 
-def _callers(status: Json, most: int, console: Console) -> list[Text]:
+def _callers(status: Json, most: int, console: Console, selected: str | None) -> list[Text]:
     most += status["callerCount"] == most + 1  # it takes no more room than "and 1 more"
+    names = [caller["caller"] for caller in status["callers"]]
+    first = max(0, names.index(selected) + 1 - most) if selected in names else 0
     rows = [
         [
-            plain(caller["caller"]),
+            plain(" <", "reverse") if caller["caller"] == selected else plain(""),
             plain(f"{caller['waiting']:,}"),
             plain(duration(caller["gpuSeconds"])),
             plain(f"{caller['share']:4.0%} ") + plain("█" * round(caller["share"] * _BAR), "cyan"),
         ]
-        for caller in status["callers"][:most]
+        for caller in status["callers"][first : first + most]
     ]
     if not rows:
         return []
-    lines = table(("CALLER", "WAITING", "GPU TIME", "SHARE, LAST 5 MINUTES"), rows, console, (1, 2))
-    return lines + _more(status["callerCount"] - len(rows))
+    heads = ("CALLER", "WAITING", "GPU TIME", "SHARE, LAST 5 MINUTES")
+    _put_names(rows, heads, names[first : first + most], console)
+    return table(heads, rows, console, (1, 2)) + _more(status["callerCount"] - len(rows))
 
 
 def _more(count: int) -> list[Text]:

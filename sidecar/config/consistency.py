@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sidecar.config import values
-from sidecar.config.settings import Settings
+from sidecar.config.settings import Guard, Settings
 from sidecar.protocol.models import parse_model
 
 Problems = Iterator[tuple[str, str]]
@@ -22,18 +22,26 @@ def contradictions(settings: Settings) -> Problems:
         for index, rule in enumerate(rules):
             if rule.burst and not rule.rate:
                 yield f"rateLimiting.{name}[{index}].burst", "a burst needs a rate beside it; add one"
-    yield from _repeats("auth.keys", keys, "sha256")
+    for index, key in enumerate(keys):
+        if key != settings.auth.by_digest[key.sha256]:
+            yield f"auth.keys[{index}].sha256", "the same as in a later key with other settings; remove one"
     yield from _repeats("fallbacks", settings.fallbacks, "model")
 
     groups = {group.name for group in limits.groups}
-    for index, key in enumerate(keys):
-        if key.group and key.group not in groups:
-            yield f"auth.keys[{index}].group", f"no group is named {key.group}; add it to rateLimiting.groups"
+    for name, grants in (("auth.keys", keys), ("callers", settings.callers)):
+        for index, grant in enumerate(grants):
+            if grant.group and grant.group not in groups:
+                yield f"{name}[{index}].group", f"no group is named {grant.group}; add it to rateLimiting.groups"
+    for index, guard in enumerate(settings.guards):
+        if guard == Guard(guard.model):
+            yield f"guards[{index}]", "it guards nothing; add numCtx, keepAlive or maxTokens"
     for index, fallback in enumerate(settings.fallbacks):
         if not fallback.url and parse_model(fallback.to).name in ("", fallback.model):
             yield (f"fallbacks[{index}].to", "name another model of this Ollama, or add the url of another server")
         if fallback.api_key_env and not fallback.url:
             yield f"fallbacks[{index}].apiKeyEnv", "a key needs the url that it is for; add one"
+        if fallback.slots and not fallback.url:
+            yield f"fallbacks[{index}].slots", "these are another server's; add its url, or use queue.slots"
 
 
 def points_at_itself(settings: Settings) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from types import NoneType
+from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 import yaml
@@ -25,6 +25,8 @@ _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 # What is typed here by mistake is likely to be a secret, so it is never repeated.
 _UNQUOTED = ("sha256", "Env", "url", "keys", "]")
+# Commands print these for pasting at the end of the file. Written twice, they add up.
+_REPEATABLE = ("auth", "keys", "callers", "guards")
 
 
 class ConfigError(Exception):
@@ -139,9 +141,10 @@ class _Reader:
         self.nodes[setting] = node
         origin = get_origin(kind)
         arguments = get_args(kind)
+        if origin is UnionType:  # a list that may be left unset
+            return None if node.tag == _NULL else self.read(arguments[0], node, setting)
         if origin is tuple:
-            items = node.value if isinstance(node, SequenceNode) else [] if node.tag == _NULL else [node]
-            return tuple(self.read(arguments[0], item, f"{setting}[{i}]") for i, item in enumerate(items))
+            return tuple(self.read(arguments[0], item, f"{setting}[{i}]") for i, item in enumerate(_items(node)))
         if origin is Mapping:
             return self._table(arguments, node, setting)
         if origin is None:
@@ -197,12 +200,34 @@ class _Reader:
                 if value not in self._merged:
                     self._merged[value] = self._entries(value, setting, depth + 1)
                 merged |= self._merged[value]
-            elif key.value in entries:
+            elif key.value in entries and key.value in _REPEATABLE:
+                first_key, first_value = entries[key.value]
+                entries[key.value] = first_key, self._joined(first_value, value, key.value)
+            elif key.value in entries and not _is_same_value(entries[key.value][1], value):
                 first = entries[key.value][0].start_mark.line + 1
                 raise self.error(key, setting, f"{key.value} is already set on line {first}; remove one")
             else:
                 entries[key.value] = key, value
         return merged | entries
+
+    def _joined(self, first: Node, second: Node, name: str) -> Node:
+        if _NULL in (first.tag, second.tag):
+            return second if first.tag == _NULL else first
+        if name != "auth":
+            items = [*_items(first), *_items(second)]
+            return SequenceNode("", items, first.start_mark, second.end_mark)
+        if not isinstance(first, MappingNode) or not isinstance(second, MappingNode):
+            raise self.error(second, name, "it is set twice; remove one")
+        return MappingNode("", first.value + second.value, first.start_mark, second.end_mark)
+
+
+def _is_same_value(first: Node, second: Node) -> bool:
+    return isinstance(first, ScalarNode) and first.value == second.value
+
+
+def _items(node: Node) -> list[Node]:
+    """One item will do for a list."""
+    return node.value if isinstance(node, SequenceNode) else [] if node.tag == _NULL else [node]
 
 
 def _unknown(name: str, known: list[str]) -> str:

@@ -1,12 +1,16 @@
 """Which limits a request meets. Each comes from the most specific rule that sets it."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain, product
 from math import ceil
 from typing import NamedTuple
 
-from sidecar.config.settings import RateLimiting, Rule, Settings
+from sidecar.config.settings import Guard, RateLimiting, Rule, Settings
 from sidecar.core.policy import REQUESTS, TOKENS, Account, Policy, Quota, RateLimit
+from sidecar.protocol.guards import Pins
+from sidecar.protocol.models import model_matches
 
 # Only a guard against runaway loops.
 DEFAULT_RATE = 100.0
@@ -31,6 +35,7 @@ class Accounts(NamedTuple):
 
 class Rulebook:
     def __init__(self, settings: RateLimiting) -> None:
+        self._settings = settings
         general = settings.global_
         if general.rate is None:
             general = replace(general, rate=DEFAULT_RATE, burst=general.burst or DEFAULT_BURST)
@@ -60,14 +65,28 @@ class Rulebook:
                 by_kind[type(keyed.limit), keyed.limit.unit] = keyed
         return tuple(by_kind.values())
 
-    def _accounts_for(self, group: str | None, model: str, path: str, names: tuple[str, ...]) -> Accounts:
+    def quotas_for(self, groups: tuple[str | None, ...], names: tuple[str, ...]) -> tuple[Account, ...]:
+        """Those that a caller can meet, with any model and on any route."""
+        models = ["", *(rule.name for rule in self._settings.models)]
+        paths = ["", *(rule.path for rule in self._settings.routes)]
+        met = (self._accounts_for(groups, model, path, names).quotas for model, path in product(models, paths))
+        return tuple(dict.fromkeys(chain.from_iterable(met)))
+
+    def _accounts_for(self, groups: tuple[str | None, ...], model: str, path: str, names: tuple[str, ...]) -> Accounts:
         """`names` are the caller's under each of `keys`."""
         buckets: list[Account] = []
         quotas: list[Account] = []
-        for limit, key in self.limits_for(group, model, path):
+        for limit, key in dict.fromkeys(keyed for group in groups for keyed in self.limits_for(group, model, path)):
             accounts = quotas if isinstance(limit, Quota) else buckets
             accounts.append(Account(limit.rule, limit.unit, names[self.keys.index(key)]))
         return Accounts(tuple(buckets), tuple(quotas))
+
+
+def pins_for(guards: Iterable[Guard], names: Collection[str]) -> Pins:
+    """For a model with these names. Each value comes from the first guard that sets it."""
+    matching = [guard for guard in guards if any(model_matches(guard.model, name) for name in names)]
+    values = ([getattr(guard, pin) for guard in matching] for pin in Pins._fields)
+    return Pins._make(next((value for value in of_pin if value is not None), None) for of_pin in values)
 
 
 def policy_for(settings: Settings) -> Policy:

@@ -36,7 +36,7 @@ class Upstream:
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    rate: Parsed[float | None, v.positive] = None
+    rate: Parsed[float | None, v.rate] = None
     burst: Parsed[int | None, v.count] = None
     key: Parsed[str, v.limit_key] = "caller"
     when_empty: Parsed[str, v.when_empty] = "hold"
@@ -71,7 +71,7 @@ class RateLimiting:
 
 @dataclass(frozen=True)
 class Queue:
-    leak_rate: Parsed[float | None, v.auto_or(v.positive)] = None
+    leak_rate: Parsed[float | None, v.auto_or(v.rate)] = None
     slots: Parsed[int | None, v.auto_or(v.count)] = None
     capacity: Parsed[int, v.count_or_zero] = _POLICY.capacity
     max_bytes: Parsed[int, v.size] = 1 << 30
@@ -82,20 +82,50 @@ class Queue:
     preempt: Parsed[bool, v.flag] = _POLICY.preempts
 
 
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    """What a key or a rule says of a caller. None leaves it to the next."""
+
+    group: Parsed[str | None, v.name] = None
+    weight: Parsed[float | None, v.positive] = None
+    priority: Parsed[Priority | None, v.priority] = None
+    models: tuple[Parsed[str, v.model_pattern], ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallerRule(Grant):
+    match: Parsed[str, v.caller_pattern]
+
+
 @dataclass(frozen=True)
-class Key:
+class Guard:
+    model: Parsed[str, v.model_pattern]
+    num_ctx: Parsed[int | None, v.count] = None
+    keep_alive: Parsed[int | None, v.keep_alive] = None
+    max_tokens: Parsed[int | None, v.count] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Key(Grant):
     name: Parsed[str, v.name]
     sha256: Parsed[str, v.digest]
-    group: Parsed[str | None, v.name] = None
-    weight: Parsed[float, v.positive] = 1.0
-    priority: Parsed[Priority, v.priority] = Priority.NORMAL
     forwards_users: Parsed[bool, v.flag] = False
     manage_models: Parsed[bool, v.flag] = False
 
 
 @dataclass(frozen=True)
 class Auth:
+    required: Parsed[bool, v.flag] = True
     keys: tuple[Key, ...] = ()
+
+    @property
+    def needs_key(self) -> bool:
+        return self.required and bool(self.keys)
+
+    @property
+    def reads_keys(self) -> bool:
+        """Otherwise a key that is sent is the upstream's business."""
+        return bool(self.keys) or not self.required
 
     @cached_property
     def by_digest(self) -> dict[str, Key]:
@@ -121,6 +151,7 @@ class Fallback:
     after_wait: Parsed[float | None, v.duration] = 120.0
     url: Parsed[str | None, v.url] = None
     api_key_env: Parsed[str | None, v.variable] = None
+    slots: Parsed[int | None, v.count] = None
 
 
 @dataclass(frozen=True)
@@ -135,6 +166,8 @@ class Settings:
     upstream: Upstream = field(default_factory=Upstream)
     rate_limiting: RateLimiting = field(default_factory=RateLimiting)
     queue: Queue = field(default_factory=Queue)
+    callers: tuple[CallerRule, ...] = ()
+    guards: tuple[Guard, ...] = ()
     auth: Auth = field(default_factory=Auth)
     admin: Admin = field(default_factory=Admin)
     prices: Mapping[Parsed[str, v.model], Price] = field(default_factory=dict)

@@ -7,20 +7,22 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
-from math import isfinite
+from math import ceil, isfinite
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from sidecar.core.request import Priority
 from sidecar.protocol.hosts import host_name
-from sidecar.protocol.models import parse_model
+from sidecar.protocol.models import parse_model, short_name
 from sidecar.protocol.routes import MODEL_ROUTES
 
 T = TypeVar("T")
 
 OLLAMA_PORT = 11434
 _LARGEST = 1e15
+_LONGEST_KEEP_ALIVE = 1e9  # in nanoseconds, it still fits Go's 64 bits
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_PERIODS = _SECONDS | {"sec": 1, "second": 1, "minute": 60, "hr": 3600, "hour": 3600, "day": 86400}
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: 1 << (10 * power) for power, prefix in enumerate("kmg", 1) for suffix in ("", "b", "ib")
 }
@@ -94,6 +96,24 @@ def positive_duration(text: str) -> float:
     return seconds
 
 
+def rate(text: str) -> float:
+    """In a second."""
+    amount, slash, period = (part.strip() for part in text.partition("/"))
+    expected = "a number above zero, such as 0.5 (a second) or 10/min"
+    number = _number(amount, expected, lambda number: number > 0)
+    seconds = _quantity(f"1{period}" if period.isalpha() else period, _PERIODS, expected) if slash else 1.0
+    if not seconds or not 1e-9 <= number / seconds <= _LARGEST:
+        raise ValueError(expected)
+    return number / seconds
+
+
+def keep_alive(text: str) -> int:
+    """Seconds, or -1 for ever, as Ollama takes it."""
+    if text.lower() in ("-1", "forever"):
+        return -1
+    return ceil(min(_quantity(text, _SECONDS, "a duration such as 1h, or forever"), _LONGEST_KEEP_ALIVE))
+
+
 def size(text: str) -> int:
     if not (number := int(_quantity(text, _BYTES, "bytes, or a size such as 64MB"))):
         raise ValueError("a size above zero, such as 64MB")
@@ -134,6 +154,7 @@ def _matching(pattern: str, expected: str) -> Callable[[str], str]:
 
 
 name = _matching(r"\w[\w .@+-]{0,63}", "a name of up to 64 letters, digits, spaces and . @ + - _")
+caller_pattern = _matching(r".{1,200}", "a caller's name, or a pattern such as night*")
 variable = _matching(r"[A-Za-z_][A-Za-z0-9_]{0,63}", "the name of an environment variable, not its value")
 remote_model = _matching(r"[!-~]{1,200}", "a model's name")
 store_url = _matching(
@@ -144,7 +165,9 @@ store_url = _matching(
 
 
 def digest(text: str) -> str:
-    return _matching(r"[0-9a-f]{64}", "the 64 hex digits that `ollama-sidecar keygen` prints")(text.lower())
+    return _matching(r"[0-9a-f]{64}", "the 64 hex digits of a key's digest, as `ollama-sidecar keys add` writes them")(
+        text.lower()
+    )
 
 
 def limit_key(text: str) -> str:
@@ -156,6 +179,15 @@ def model(text: str) -> str:
     if not (canonical := parse_model(text).name):
         raise ValueError("a model's name, such as qwen3:32b")
     return canonical
+
+
+def model_pattern(text: str) -> str:
+    expected = "a model's name, or a pattern such as qwen3:*"
+    if "*" in text:
+        return short_name(_matching(r"[\w./@:+*-]{1,200}", expected)(text.lower()))
+    if not (full := parse_model(text).full):
+        raise ValueError(expected)
+    return full
 
 
 def route(text: str) -> str:

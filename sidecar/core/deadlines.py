@@ -9,6 +9,7 @@ from math import inf
 from sidecar.containers.ranking import Ranking
 from sidecar.core.breakers import Breaker
 from sidecar.core.dispatcher import Dispatcher
+from sidecar.core.elsewhere import Elsewhere
 from sidecar.core.policy import Policy
 from sidecar.core.snapshot import Denial, DenialReason, State
 from sidecar.core.ticket import Ticket
@@ -19,7 +20,8 @@ _WAITING_FOR_THE_GPU = (State.QUEUED, State.BACKING_OFF, State.SENT_AHEAD)
 
 
 class Deadlines:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, elsewhere: Elsewhere) -> None:
+        self._elsewhere = elsewhere
         self._dispatcher = dispatcher
         self._policy = Policy()
         self._tickets: Ranking[Ticket] = Ranking()
@@ -38,7 +40,9 @@ class Deadlines:
 
     def watch(self, ticket: Ticket) -> None:
         """Due whenever the ticket has moved to a state in which it waits."""
-        due = min(self._max_wait_due(ticket), self._fallback_due(ticket))
+        self._check_at(ticket, min(self._max_wait_due(ticket), self._fallback_due(ticket)))
+
+    def _check_at(self, ticket: Ticket, due: float) -> None:
         if due < inf:
             self._tickets.put(ticket, due)
         else:
@@ -51,19 +55,27 @@ class Deadlines:
         overdue: dict[Ticket, Denial] = {}
         if self._dispatcher.breakers.have_failures and now >= self._next_sweep:
             overdue = self._sweep(tickets, most, now)
-        while len(overdue) < most and self._tickets and self._tickets.first_rank() <= now:
+        for _ in range(len(overdue), most):
+            if not self._tickets or self._tickets.first_rank() > now:
+                break
             ticket = self._tickets.pop()
             if ticket.state is State.SENT_AHEAD and not self._dispatcher.gpu.is_full(ticket.entry.runner.weights):
                 self._tickets.put(ticket, now + SWEEP_SECONDS)  # it may be running
                 continue
-            is_past_max_wait = self._max_wait_due(ticket) <= now
-            overdue[ticket] = Denial(DenialReason.MAX_WAIT if is_past_max_wait else DenialReason.FALLBACK_DUE)
+            fallback = ticket.target.fallback
+            if self._max_wait_due(ticket) <= now:
+                overdue[ticket] = Denial(DenialReason.MAX_WAIT)
+            elif fallback and fallback.server:
+                self._elsewhere.wait(ticket, fallback.server)
+                self._check_at(ticket, self._max_wait_due(ticket))
+            else:
+                overdue[ticket] = Denial(DenialReason.FALLBACK_DUE)
         return overdue
 
     def _max_wait_due(self, ticket: Ticket) -> float:
-        if self._policy.max_wait is None or ticket.has_begun:
+        if self._policy.max_wait is None or ticket.has_begun or ticket.state is State.SUSPENDED:
             return inf
-        return ticket.since + self._policy.max_wait - (ticket.wait.total - ticket.excused_wait)
+        return ticket.since + self._policy.max_wait - (ticket.wait.total - ticket.wait.operator - ticket.excused_wait)
 
     def _fallback_due(self, ticket: Ticket) -> float:
         """Only the wait for the GPU counts: the fallback is no way around the caller's own limits."""
@@ -72,7 +84,7 @@ class Deadlines:
             return inf
         if not ticket.wait.own_limit and (ticket.forecast or 0.0) > fallback.after_wait:
             return ticket.since
-        return ticket.since + fallback.after_wait - (ticket.wait.total - ticket.wait.own_limit)
+        return ticket.since + fallback.after_wait - (ticket.wait.total - ticket.wait.own_limit - ticket.wait.operator)
 
     def _sweep(self, tickets: Iterable[Ticket], most: int, now: float) -> dict[Ticket, Denial]:
         overdue: dict[Ticket, Denial] = {}
@@ -97,9 +109,12 @@ class Deadlines:
     def _outage_denial(self, ticket: Ticket, breaker: Breaker, now: float) -> Denial | None:
         if not breaker.is_probing and now >= breaker.next_probe:
             return None  # the probe is waiting for the GPU, so the model may well have recovered
-        fallback = ticket.target.fallback
+        fallback = None if ticket.has_delivered else ticket.target.fallback
+        if fallback and fallback.server:
+            self._elsewhere.wait(ticket, fallback.server)
+            return None
         is_only_this_model = breaker.weights is not None
-        if fallback and not ticket.has_delivered and (fallback.is_elsewhere or is_only_this_model):
+        if fallback and is_only_this_model:
             return Denial(DenialReason.FALLBACK_DUE)
         assert breaker.opened is not None
         # A probe that is slow is likely to be a good sign, such as a model that loads.

@@ -56,7 +56,7 @@ class Dispatcher:
         """The ticket wants this GPU, from now until `leave`. It gets its entry here."""
         resumes = self.turns.join(ticket, runner.weights, now)
         if ticket.has_delivered:  # it is what it was
-            ticket.entry = replace(ticket.entry, runner=runner)
+            ticket.entry = replace(ticket.entry, runner=runner, at=now)
         else:
             ticket.entry = self._entry(ticket.request, runner, resumes, now)
         self.orders.join(ticket, resumes)

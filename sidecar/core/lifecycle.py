@@ -11,11 +11,12 @@ from sidecar.containers.room import Room
 from sidecar.core.choice import Start
 from sidecar.core.deadlines import Deadlines
 from sidecar.core.dispatcher import Dispatcher
+from sidecar.core.elsewhere import Elsewhere
 from sidecar.core.limits.bill import Bill
 from sidecar.core.limits.debtors import Debtors
 from sidecar.core.limits.quotas import Quotas
 from sidecar.core.limits.rate_limits import RateLimits
-from sidecar.core.request import Target, TicketId
+from sidecar.core.request import OtherServer, Target, TicketId
 from sidecar.core.snapshot import Denial, DenialReason, State, Wait
 from sidecar.core.ticket import WAITING, Ticket
 
@@ -26,7 +27,8 @@ class Lifecycle:
         self.room: Room[Ticket] = Room()  # those that wait, for whatever reason
         self.proofs: set[Ticket] = set()  # the sidecar's own tickets, which are not counted as waiting or running
         self.debtors = Debtors(rate_limits)
-        self.deadlines = Deadlines(dispatcher)
+        self.elsewhere = Elsewhere()
+        self.deadlines = Deadlines(dispatcher, self.elsewhere)
         self.decided: list[TicketId] = []  # started, recalled or denied, and not yet told
         self._dispatcher = dispatcher
         self._rate_limits = rate_limits
@@ -43,8 +45,12 @@ class Lifecycle:
 
     def enter(self, ticket: Ticket, now: float) -> None:
         """The ticket has paid its buckets."""
+        if ticket.is_suspended:
+            self.move(ticket, State.SUSPENDED, now)
+            return
         if not ticket.target.runner:
-            self._start_elsewhere(ticket, now)
+            assert ticket.target.server
+            self._enter_elsewhere(ticket, ticket.target.server, now)
             return
         self._dispatcher.join(ticket, ticket.target.runner, now)
         start = self._dispatcher.chooser.choose_alone(ticket, now)
@@ -70,10 +76,19 @@ class Lifecycle:
 
     def recall(self, ticket: Ticket, now: float) -> None:
         assert ticket.attempt
-        self.take_back(ticket, State.QUEUED, now, is_interrupted=not ticket.attempt.is_spare)
+        self.wait_again(ticket, now, is_interrupted=not ticket.attempt.is_spare)
         self.decided.append(ticket.id)
 
+    def wait_again(self, ticket: Ticket, now: float, is_interrupted: bool = False) -> None:
+        """In its old place. A suspended ticket leaves the queue, where it would stand in the way of others."""
+        self.take_back(ticket, State.SUSPENDED if ticket.is_suspended else State.QUEUED, now, is_interrupted)
+        if ticket.is_suspended:
+            self.leave_target(ticket, now)
+
     def back_off(self, ticket: Ticket, delay: float, now: float) -> None:
+        if ticket.is_suspended:
+            self.wait_again(ticket, now)
+            return
         self.take_back(ticket, State.BACKING_OFF, now)
         self._backoffs.put(ticket, now + delay)
 
@@ -111,7 +126,9 @@ class Lifecycle:
         self.take_back(ticket, State.UNPLACED, now)
         self.leave_target(ticket, now)
         if ticket.denial and ticket.denial.reason is DenialReason.MAX_WAIT:
-            ticket.excused_wait = ticket.wait.total  # or its fallback could not make it wait at all
+            ticket.excused_wait = (
+                ticket.wait.total - ticket.wait.operator
+            )  # or its fallback could not make it wait at all
         ticket.denial = None
         ticket.target = target
 
@@ -137,6 +154,17 @@ class Lifecycle:
         for id in self.debtors.take_due(now):
             self.move(self.tickets[id], State.QUEUED, now)
 
+    def fill_other_servers(self, most: int, now: float) -> bool:
+        """True if anybody was given a slot there."""
+        has_given = False
+        for ticket in self.elsewhere.take_turns(most):
+            has_given = True
+            if ticket.state is State.QUEUED_ELSEWHERE:
+                self._start_elsewhere(ticket, now)
+            else:
+                self.deny(ticket, Denial(DenialReason.FALLBACK_DUE), now)
+        return has_given
+
     def move(self, ticket: Ticket, state: State, now: float) -> None:
         before = ticket.state
         is_same_attempt = before is State.SENT_AHEAD and state is State.RUNNING  # whose wait is added at its end
@@ -156,6 +184,10 @@ class Lifecycle:
         else:
             self.debtors.forget(ticket.bill, now)
 
+        self.elsewhere.stop_waiting(ticket)
+        if state is not State.UNPLACED and not (state is State.RUNNING and ticket.target.server):
+            self.elsewhere.give_back(ticket)
+
         if ticket.request.is_proof:  # it takes nobody's room, and has time
             return
         if state in WAITING:
@@ -167,6 +199,13 @@ class Lifecycle:
         elif before in WAITING:
             self.room.discard(ticket)
             self.deadlines.forget(ticket)
+
+    def _enter_elsewhere(self, ticket: Ticket, server: OtherServer, now: float) -> None:
+        if self.elsewhere.try_to_take(ticket, server):
+            self._start_elsewhere(ticket, now)
+        else:
+            self.move(ticket, State.QUEUED_ELSEWHERE, now)
+            self.elsewhere.wait(ticket, server)
 
     def _start_elsewhere(self, ticket: Ticket, now: float) -> None:
         denial = self._quotas.denial(ticket.bill)
@@ -206,4 +245,8 @@ class Lifecycle:
                 return ticket.wait.plus(Wait(own_limit=seconds))
             case State.BACKING_OFF:
                 return ticket.wait.plus(Wait(upstream=seconds))
+            case State.QUEUED_ELSEWHERE:
+                return ticket.wait.plus(Wait(other_callers=seconds))
+            case State.SUSPENDED:
+                return ticket.wait.plus(Wait(operator=seconds))
         return ticket.wait

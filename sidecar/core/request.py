@@ -63,11 +63,16 @@ class Runner(NamedTuple):
     options: tuple[tuple[str, float], ...] = ()
 
 
+class OtherServer(NamedTuple):
+    url: str
+    slots: float  # requests there at once
+
+
 class FallbackOffer(Struct, frozen=True):
     """The request has somewhere else to go, so it need not wait here for ever."""
 
     after_wait: float
-    is_elsewhere: bool  # on another server, so it helps while this one is away
+    server: OtherServer | None = None  # if it is not this one, it helps while this one is away
 
 
 class Target(Struct, frozen=True):
@@ -77,6 +82,7 @@ class Target(Struct, frozen=True):
     buckets: tuple[Account, ...] = ()
     quotas: tuple[Account, ...] = ()
     fallback: FallbackOffer | None = None
+    server: OtherServer | None = None  # if it has no runner
 
 
 class Usage(Struct, frozen=True):

@@ -18,6 +18,7 @@ from sidecar.core.limits.rate_limits import RateLimits
 from sidecar.core.policy import Account, Policy
 from sidecar.core.request import Request, Target, TicketId, Usage
 from sidecar.core.snapshot import Denial, DenialReason, LimitChanges, QuotaCount, State, Step, TicketView
+from sidecar.core.suspensions import Suspensions
 from sidecar.core.ticket import WAITING, Report, Ticket
 from sidecar.core.views import Views
 
@@ -32,6 +33,7 @@ class Scheduler:
         self._quotas = Quotas()
         self._dispatcher = dispatcher = Dispatcher()
         self._lifecycle = Lifecycle(dispatcher, self._rate_limits, self._quotas)
+        self._suspensions = Suspensions(self._lifecycle)
         self._tickets = self._lifecycle.tickets
         self._reports_wanted: tuple[TicketId, ...] = ()
         self._ids = map(TicketId, count(1))
@@ -50,10 +52,10 @@ class Scheduler:
 
     # What happens to a request
 
-    def submit(self, request: Request, target: Target, now: float) -> TicketId:
+    def submit(self, request: Request, target: Target, now: float, is_suspended: bool = False) -> TicketId:
         id = next(self._ids)
         bill = Bill(id, target, self.views.tokens(request, target))
-        ticket = Ticket(id, request, len(self._lifecycle.room), target, bill, now)
+        ticket = Ticket(id, request, len(self._lifecycle.room), target, bill, now, is_suspended=is_suspended)
         self._tickets[id] = ticket
         self._admit_or_deny(ticket, now)
         if request.is_proof:
@@ -101,23 +103,36 @@ class Scheduler:
         if is_same_target and target.runner and ticket.state is State.RUNNING:
             self._lifecycle.back_off(ticket, delay, now)
             return
-        has_same_limits = (target.buckets, target.quotas) == (ticket.target.buckets, ticket.target.quotas)
-        has_paid = ticket.bill.is_reserved and all(charge.is_paid for charge in ticket.bill.charges)
+        has_paid = ticket.has_paid_for(target)
         self._lifecycle.change_target(ticket, target, now)
         # Here its budgets are checked again before it starts. For another server that has to be done now.
-        if target.runner and has_same_limits and has_paid:
+        if target.runner and has_paid:
             self._lifecycle.enter(ticket, now)
         else:
             self._bill_anew(ticket, now)
             self._admit_or_deny(ticket, now)
 
-    def change_limits(self, id: TicketId, target: Target, now: float) -> None:
-        """After a reload, a ticket that a bucket is holding meets the limits that apply to it now."""
+    def revise(self, id: TicketId, request: Request, target: Target, now: float) -> None:
+        """After a reload, a ticket that has yet to run gets the priority and the limits that apply to it now."""
         ticket = self._tickets[id]
-        if ticket.state is State.HELD:
-            self._lifecycle.change_target(ticket, target, now)
+        if ticket.state not in WAITING or ticket.has_begun or (request, target) == (ticket.request, ticket.target):
+            return
+        if ticket.attempt:
+            self._lifecycle.recall(ticket, now)
+        keeps_bill = ticket.has_paid_for(target)
+        self._lifecycle.change_target(ticket, target, now)
+        ticket.request = request
+        if keeps_bill:
+            self._lifecycle.enter(ticket, now)
+        else:
             self._bill_anew(ticket, now)
             self._lifecycle.admit(ticket, now)
+
+    def suspend(self, id: TicketId, now: float) -> None:
+        self._suspensions.suspend(self._tickets[id], now)
+
+    def resume(self, id: TicketId, now: float) -> None:
+        self._suspensions.resume(self._tickets[id], now)
 
     def upstream_finished(self, id: TicketId, now: float) -> None:
         """The answer is complete, though its client has yet to read it. The slot is free."""
@@ -204,6 +219,7 @@ class Scheduler:
         lifecycle = self._lifecycle
         deadline = inf
         self._reports_wanted = ()
+        unreported = self._suspensions.pause_streams(now) if self._suspensions.running else ()
         has_waiters = lifecycle.room or lifecycle.proofs
         if has_waiters or self._dispatcher.breakers.have_failures or self._dispatcher.gpu.residency.pending:
             deadline = self._dispatch(now)
@@ -212,8 +228,8 @@ class Scheduler:
             deadline = min(deadline, lifecycle.next_due, lifecycle.deadlines.next)
         step = Step(
             tickets=tuple(lifecycle.decided),
-            reports_wanted=self._reports_wanted,
-            deadline=deadline,
+            reports_wanted=(*self._reports_wanted, *unreported),
+            deadline=min(deadline, self._suspensions.look_again_at(now)),
             outages=self._dispatcher.breakers.outages(),
             models_may_have_changed=self._dispatcher.gpu.take_wish_to_poll(),
             has_limit_changes=bool(self._rate_limits.spends or self._quotas.changed),
@@ -244,10 +260,11 @@ class Scheduler:
         overdue = lifecycle.deadlines.take_overdue(self._tickets.values(), DECISIONS_IN_A_STEP, now)
         for ticket, denial in overdue.items():
             lifecycle.deny(ticket, replace(denial, retry_after=self.views.forecast(ticket.id, now) or 0.0), now)
+        has_sent_away = lifecycle.fill_other_servers(DECISIONS_IN_A_STEP, now)
         for denied in range(len(overdue), DECISIONS_IN_A_STEP):
             surplus = lifecycle.room.surplus(self._policy.capacity, self._policy.max_bytes)
             if not surplus:
-                return denied > 0
+                return denied > 0 or has_sent_away
             lifecycle.deny(surplus, Denial(DenialReason.FULL, surplus.forecast or 0.0), now)
         return True
 

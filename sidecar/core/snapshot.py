@@ -16,6 +16,8 @@ class State(Enum):
     UNPLACED = auto()  # new, denied, or between two targets
     HELD = auto()  # by one of its caller's own buckets
     QUEUED = auto()  # for the GPU
+    QUEUED_ELSEWHERE = auto()  # for a slot on its fallback's server
+    SUSPENDED = auto()  # by an operator's pause
     IN_DEBT = auto()  # its caller's token budget is overdrawn
     BACKING_OFF = auto()  # after an attempt that failed
     SENT_AHEAD = auto()  # as a spare: inside the upstream, and not known to have a slot
@@ -36,6 +38,8 @@ class WaitReason(StrEnum):
     UPSTREAM_AWAY = "upstream away"
     RETRY = "retry"
     PAUSED = "paused"
+    SUSPENDED = "operator's pause"
+    FALLBACK_BUSY = "fallback busy"
 
 
 class Wait(NamedTuple):
@@ -45,13 +49,14 @@ class Wait(NamedTuple):
     own_requests: float = 0.0
     other_callers: float = 0.0
     upstream: float = 0.0  # an outage, or the pause before a retry
+    operator: float = 0.0  # who had paused its caller
 
     @property
     def total(self) -> float:
-        return self.own_limit + self.own_requests + self.other_callers + self.upstream
+        return sum(self)
 
     def plus(self, more: "Wait") -> "Wait":
-        return Wait(self[0] + more[0], self[1] + more[1], self[2] + more[2], self[3] + more[3])
+        return Wait(self[0] + more[0], self[1] + more[1], self[2] + more[2], self[3] + more[3], self[4] + more[4])
 
 
 class DenialReason(Enum):
@@ -162,6 +167,12 @@ class BucketView(Struct, frozen=True):
 class QuotaCount(NamedTuple):
     used: float = 0.0
     pending: float = 0.0  # reserved by requests that have not ended
+
+
+class QuotaView(Struct, frozen=True):
+    account: Account
+    capacity: float
+    taken: float  # used or reserved, on any sidecar
 
 
 class LimitChanges(Struct, frozen=True):

@@ -10,19 +10,22 @@ from sidecar.core.request import Request, Runner, Target, TicketId, Usage
 from sidecar.core.snapshot import Denial, State, Wait
 
 _STARTS = (State.RUNNING, State.SENT_AHEAD, State.IN_DEBT)
+_QUEUES = (State.QUEUED, State.SUSPENDED)
 _GIVES_UP = (State.UNPLACED, State.DONE)
 MOVES = {
-    State.UNPLACED: (*_STARTS, State.QUEUED, State.HELD, State.DONE),
-    State.HELD: (*_STARTS, State.QUEUED, *_GIVES_UP),
-    State.QUEUED: (*_STARTS, *_GIVES_UP),
-    State.IN_DEBT: (State.QUEUED, *_GIVES_UP),
-    State.BACKING_OFF: (State.QUEUED, *_GIVES_UP),
-    State.SENT_AHEAD: (State.RUNNING, State.QUEUED, *_GIVES_UP),
-    State.RUNNING: (*_GIVES_UP, State.DELIVERING, State.QUEUED, State.BACKING_OFF),
+    State.UNPLACED: (*_STARTS, *_QUEUES, State.QUEUED_ELSEWHERE, State.HELD, State.DONE),
+    State.HELD: (*_STARTS, *_QUEUES, State.QUEUED_ELSEWHERE, *_GIVES_UP),
+    State.QUEUED: (*_STARTS, State.SUSPENDED, *_GIVES_UP),
+    State.QUEUED_ELSEWHERE: (State.RUNNING, State.SUSPENDED, *_GIVES_UP),
+    State.SUSPENDED: (*_STARTS, State.QUEUED, State.QUEUED_ELSEWHERE, *_GIVES_UP),
+    State.IN_DEBT: (*_QUEUES, *_GIVES_UP),
+    State.BACKING_OFF: (*_QUEUES, *_GIVES_UP),
+    State.SENT_AHEAD: (State.RUNNING, *_QUEUES, *_GIVES_UP),
+    State.RUNNING: (*_GIVES_UP, State.DELIVERING, *_QUEUES, State.BACKING_OFF),
     State.DELIVERING: (State.DONE,),
     State.DONE: (),
 }
-WAITING = (State.QUEUED, State.SENT_AHEAD, State.HELD, State.IN_DEBT, State.BACKING_OFF)
+WAITING = (*_QUEUES, State.SENT_AHEAD, State.HELD, State.IN_DEBT, State.BACKING_OFF, State.QUEUED_ELSEWHERE)
 
 
 class IllegalMove(Exception):
@@ -55,6 +58,7 @@ class Ticket(Struct, eq=False):
     state: State = State.UNPLACED
     forecast: float | None = 0.0
     denial: Denial | None = None
+    is_suspended: bool = False  # it starts no attempt, and a stream that can be continued is paused
     entry: Entry = _NO_ENTRY
     attempt: "Attempt | None" = None  # on this GPU: the one under way, or the one that was delivered
 
@@ -72,6 +76,10 @@ class Ticket(Struct, eq=False):
     def has_begun(self) -> bool:
         """If so it would have finished with Ollama alone, and no limit on waiting may end it."""
         return self.interruptions > 0 or self.has_delivered
+
+    def has_paid_for(self, target: Target) -> bool:
+        has_same_limits = (target.buckets, target.quotas) == (self.target.buckets, self.target.quotas)
+        return has_same_limits and self.bill.is_reserved and all(charge.is_paid for charge in self.bill.charges)
 
     def move(self, state: State, now: float) -> None:
         if state not in MOVES[self.state]:

@@ -24,6 +24,7 @@ from sidecar.core.snapshot import (
     Obstacle,
     Phase,
     QuotaCount,
+    QuotaView,
     Snapshot,
     State,
     TicketView,
@@ -105,6 +106,9 @@ class Views:
         """Whether it was interrupted, or its answer was cut off."""
         return id in self._tickets and self._tickets[id].has_begun
 
+    def is_suspended(self, id: TicketId) -> bool:
+        return self._tickets[id].is_suspended
+
     def denial(self, id: TicketId) -> Denial | None:
         return self._tickets[id].denial
 
@@ -160,6 +164,10 @@ class Views:
                 return Obstacle(WaitReason.OWN_LIMIT, unpaid.account.rule)
             case State.IN_DEBT:
                 return Obstacle(WaitReason.OWN_LIMIT, self._lifecycle.debtors.account_of(self._tickets[id].bill).rule)
+            case State.SUSPENDED:
+                return Obstacle(WaitReason.SUSPENDED)
+            case State.QUEUED_ELSEWHERE:
+                return Obstacle(WaitReason.FALLBACK_BUSY)
             case State.BACKING_OFF:
                 return Obstacle(WaitReason.RETRY)
             case State.SENT_AHEAD:
@@ -174,7 +182,7 @@ class Views:
         return self._dispatcher.costs.prompt_tokens(ticket.request.work, _weights(ticket.target))
 
     def forecast(self, id: TicketId, now: float) -> float | None:
-        """The wait still to come. None in an outage, when nobody can know."""
+        """The wait still to come. None in an outage or a pause, when nobody can know."""
         return self._forecast(self._tickets[id], now) if self.state(id) in WAITING else 0.0
 
     # A request that has not been submitted
@@ -214,10 +222,15 @@ class Views:
     def quota_count(self, account: Account) -> QuotaCount:
         return self._quotas.count(account)
 
+    def quota(self, account: Account) -> QuotaView | None:
+        return self._quotas.view(account)
+
     def quota_use(self) -> Mapping[Account, float]:
         return MappingProxyType(dict(self._quotas.used))
 
     def _forecast(self, ticket: Ticket, now: float) -> float | None:
+        if ticket.is_suspended or ticket.state is State.QUEUED_ELSEWHERE:
+            return None
         held = self._rate_limits.wait(ticket.bill, now)
         runner = ticket.target.runner
         if not runner:

@@ -5,7 +5,9 @@ A body that shows none of this is split in one pass without being parsed; the re
 """
 
 import json
+import re
 import string
+from collections.abc import Iterator
 from email.message import Message
 from email.parser import BytesHeaderParser
 from typing import Any
@@ -26,9 +28,15 @@ _BLOCK = 4096
 _BASE64 = (string.ascii_letters + string.digits + "+/").encode()
 _MAX_PARTS = 64
 # Go leaves a string as it was when a later duplicate is null.
-_STRINGS = ("model", "prompt")
+_STRINGS = ("model", "prompt", "name", "source", "destination")
 _NULL = msgspec.Raw(b"null")
 
+_SPACE = "[ \t\r\n]*"
+_OPENING = re.compile(f"{_SPACE}{{{_SPACE}")
+_COLON = re.compile(f"{_SPACE}:{_SPACE}")
+_COMMA_OR_END = re.compile(f"{_SPACE}(?:(,){_SPACE}|}})")
+
+_scan = json.JSONDecoder(parse_int=float).raw_decode  # Python refuses an integer of 4,300 digits
 split_object = msgspec.json.Decoder(Fields).decode
 
 
@@ -62,13 +70,21 @@ def json_fields(body: Body) -> tuple[Fields, bool]:
         try:
             fields = split_object(body)
             names = "".join(fields)
-            if names == _fold(names) and not any(fields.get(name) == _NULL for name in _STRINGS):
+            has_null = any(fields.get(name) == _NULL for name in _STRINGS)
+            if names == _fold(names) and not has_null and not _repeats_options(body, fields):
                 return fields, True
         except ValueError:
             pass
         return _lenient_fields(body), False
     except RecursionError:
         raise Unacceptable(400, "the body's JSON is nested too deeply; keep it within 500 levels") from None
+
+
+def _repeats_options(body: Body, fields: Fields) -> bool:
+    """Go merges them. A body may well have the word elsewhere, such as in a tool's parameters."""
+    if "options" not in fields or body.count(b'"options"') < 2:
+        return False
+    return sum(name == "options" for name, _ in _members(body)) > 1
 
 
 def _fold(key: str) -> str:
@@ -92,28 +108,63 @@ def setting(fields: Fields, name: str) -> Any:
         raise Unacceptable(413, f"the values of {name} take more than {MAX_SETTING >> 10} kB")
     try:
         return msgspec.json.decode(fields[name])
-    except ValueError:  # such as a number too large for Python
+    except ValueError:  # Go also takes half a surrogate pair, and a number of any size
+        return _scan(bytes(fields[name]).decode(errors="replace"))[0]
+
+
+def inner_fields(fields: Fields, name: str) -> Fields | None:
+    """Those of a field that is an object, such as `options`, where case does matter. None for any other value."""
+    raw = fields.get(name, _NULL)
+    try:
+        return {} if raw == _NULL else dict(_members(bytes(raw)))
+    except ValueError:
         return None
 
 
 def _lenient_fields(body: Body) -> Fields:
-    _bound_values(body, b",[{")
-    last_object: list[tuple[str, Any]] = []
-
-    def keep(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        last_object[:] = pairs  # the outermost object closes last
-        return dict(pairs)
-
-    decoder = json.JSONDecoder(object_pairs_hook=keep, parse_int=float)
+    fields: Fields = {}
     try:
-        value, _ = decoder.raw_decode(body.decode(errors="replace").lstrip(" \t\r\n"))
+        for key, value in _members(body):
+            name = _fold(key)
+            if name == "options" and name in fields:
+                fields[name] = _merged(fields[name], value)
+            elif value != _NULL or name not in _STRINGS:
+                fields[name] = value
     except ValueError:
         return {}
-    fields: Fields = {}
-    for key, item in last_object if isinstance(value, dict) else ():
-        if item is not None or _fold(key) not in _STRINGS:
-            fields[_fold(key)] = msgspec.Raw(json.dumps(item, ensure_ascii=False).encode(errors="replace"))
     return fields
+
+
+def _merged(earlier: msgspec.Raw, later: msgspec.Raw) -> msgspec.Raw:
+    try:
+        return msgspec.Raw(msgspec.json.encode(dict([*_members(bytes(earlier)), *_members(bytes(later))])))
+    except ValueError:  # one of them is not an object
+        return later
+
+
+def _members(body: Body) -> Iterator[tuple[str, msgspec.Raw]]:
+    """Of the object at the body's beginning: each name with its value as it was written. Or it raises ValueError."""
+    _bound_values(body, b",[{")
+    text = body.decode(errors="replace")
+    at = _expect(_OPENING, text, 0).end()
+    has_more = not text.startswith("}", at)
+    while has_more:
+        name, at = _scan(text, at)
+        if not isinstance(name, str):
+            raise ValueError("a name must be a string")
+        start = _expect(_COLON, text, at).end()
+        end = _scan(text, start)[1]
+        yield name.encode(errors="replace").decode(), msgspec.Raw(text[start:end].encode())
+        following = _expect(_COMMA_OR_END, text, end)
+        has_more = bool(following[1])
+        at = following.end()
+
+
+def _expect(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
+    found = pattern.match(text, at)
+    if not found:
+        raise ValueError("not a JSON object")
+    return found
 
 
 def decompress(body: Body) -> bytes:

@@ -4,6 +4,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from sidecar.protocol.text import matches
+
 _PART = r"[a-z0-9_][a-z0-9_.-]{0,79}"
 _NAME = re.compile(
     rf"(?:(?:(?:[^/]*://)?(?P<host>[a-z0-9_][a-z0-9_.:-]{{0,349}})/)?(?P<namespace>{_PART})/)?"
@@ -16,6 +18,19 @@ _LONGEST_NAME = 1024
 class ModelName(NamedTuple):
     name: str  # as /api/tags shows it, in lower case; empty if it is not a model's name
     cloud: bool = False
+
+    @property
+    def full(self) -> str:
+        """It tells a cloud model from the local one of the same name."""
+        return f"{self.name}:cloud" if self.cloud and not self.name.endswith("-cloud") else self.name
+
+
+def model_matches(pattern: str, model: str) -> bool:
+    return matches(pattern, model) or matches(pattern, model.removesuffix(":latest"))
+
+
+def short_name(name: str) -> str:
+    return name.removeprefix("registry.ollama.ai/").removeprefix("library/")
 
 
 def parse_model(text: str) -> ModelName:
@@ -34,5 +49,4 @@ def _parse(text: str) -> ModelName:
     if not (match := _NAME.fullmatch(text)):
         return ModelName(text if _FOREIGN_NAME.fullmatch(text) else "")
     host, namespace = match["host"] or "registry.ollama.ai", match["namespace"] or "library"
-    prefix = f"{host}/{namespace}/".removeprefix("registry.ollama.ai/library/").removeprefix("registry.ollama.ai/")
-    return ModelName(f"{prefix}{match['model']}:{match['tag'] or 'latest'}", cloud)
+    return ModelName(short_name(f"{host}/{namespace}/{match['model']}:{match['tag'] or 'latest'}"), cloud)

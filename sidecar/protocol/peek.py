@@ -1,4 +1,4 @@
-"""What a request asks for. Its bytes are only looked at: they go upstream as they came."""
+"""What a request asks for. Its bytes are only looked at here."""
 
 import re
 from bisect import bisect_right
@@ -21,11 +21,14 @@ _EMPTY = (b'""', b"[]", b"null")
 _ZERO_DURATION = re.compile(r"[+-]?(0|(0+(\.0*)?(ns|us|ms|s|m|h))+)")
 _MOST_TOKENS = 1 << 20
 
+Options = tuple[tuple[str, float], ...]
+
 
 class RequestInfo(Struct, frozen=True):
     model: str = ""  # canonical; empty if the body could not be read
+    named_models: tuple[str, ...] = ()  # in full, and all of them: a copy has two
     streams: bool = False
-    options: tuple[tuple[str, float], ...] = ()
+    options: Options = ()
     work: Work = Work()
     kind: int = 0  # by the names of its fields and not their values, so one line of a program makes one kind
     only_renders: bool = False  # its prompt, on an Ollama that knows the flag
@@ -43,8 +46,11 @@ def peek(
     route: Route, body: Body, content_type: str = "", encoding: str = "", query_model: str | None = None
 ) -> RequestInfo:
     if route.multipart:
-        return RequestInfo(parse_model(form_model(body, content_type) if query_model is None else query_model).name)
-    compressed = encoding == "zstd" and not route.native
+        model = parse_model(form_model(body, content_type) if query_model is None else query_model)
+        return RequestInfo(model.name, (model.full,))
+    if not route.runs_model:
+        return _peek_at_names(route, body)
+    compressed = is_compressed(route, encoding)
     fields, unambiguous = json_fields(without_pictures(decompress(body) if compressed else body))
 
     name = setting(fields, "model")
@@ -54,7 +60,7 @@ def peek(
     generates = route.kind is Kind.GENERATES
     stream = setting(fields, "stream")
     streams = generates and (stream is not False if route.native else stream is True)
-    cap = _number(setting(fields, route.cap) if route.cap else options.get("num_predict"))
+    cap = whole_number(setting(fields, route.cap) if route.cap else options.get("num_predict"))
 
     # Templates put the tools first.
     prompt = [memoryview(fields[name]) for name in ("tools", *route.prompt) if name in fields]
@@ -69,6 +75,7 @@ def peek(
         work = Work(size, 0)
     return RequestInfo(
         model=model.name,
+        named_models=(model.full,),
         streams=streams,
         options=_runner_options(options, keeps_context=route.native and setting(fields, "shift") is False),
         kind=hash((route.name, streams, *sorted(fields), *sorted(options))),
@@ -81,7 +88,18 @@ def peek(
     )
 
 
-def _number(value: Any) -> int | None:
+def _peek_at_names(route: Route, body: Body) -> RequestInfo:
+    fields, _ = json_fields(without_pictures(body))
+    names = (setting(fields, field) for field in route.model_fields)
+    models = [parse_model(name) for name in names if name and isinstance(name, str)] or [parse_model("")]
+    return RequestInfo(models[0].name, tuple(model.full for model in models))
+
+
+def is_compressed(route: Route, encoding: str) -> bool:
+    return encoding == "zstd" and not route.native
+
+
+def whole_number(value: Any) -> int | None:
     return int(value) if isinstance(value, int) or (isinstance(value, float) and isfinite(value)) else None
 
 
@@ -95,12 +113,12 @@ def _is_zero(keep_alive: Any) -> bool:
     return keep_alive is not False and keep_alive == 0
 
 
-def _runner_options(options: dict[str, Any], keeps_context: bool) -> tuple[tuple[str, float], ...]:
+def _runner_options(options: dict[str, Any], keeps_context: bool) -> Options:
     """Those that are set. A negative `num_gpu` means automatic, as its absence does."""
     shift = ((SHIFT, 0),) if keeps_context else ()
     if options.keys().isdisjoint(RUNNER_OPTIONS):
         return shift
-    numbers = ((name, _number(options.get(name))) for name in RUNNER_OPTIONS if name in options)
+    numbers = ((name, whole_number(options.get(name))) for name in RUNNER_OPTIONS if name in options)
     kept = ((name, number) for name, number in numbers if number is not None and 0 <= number < 1 << 32)
     return tuple(sorted((*kept, *shift)))
 

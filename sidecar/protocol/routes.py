@@ -24,10 +24,17 @@ class Route(NamedTuple):
     native: bool = False  # streams unless told not to, and takes `options` and `keep_alive`
     multipart: bool = False
     portable: bool = False  # any OpenAI-compatible service has it
+    model_fields: tuple[str, ...] = ()  # of a route that runs no model: those that name one
+    lists_models: bool = False
 
     @property
     def runs_model(self) -> bool:
         return self.kind is Kind.GENERATES or self.kind is Kind.EMBEDS
+
+    @property
+    def names_model(self) -> bool:
+        """In its body, which therefore has to be read."""
+        return self.runs_model or bool(self.model_fields)
 
 
 _GENERATES, _EMBEDS = Kind.GENERATES, Kind.EMBEDS
@@ -50,28 +57,29 @@ MODEL_ROUTES = {
         Route("/v1/images/edits", _GENERATES, OPENAI, ("prompt",)),
     )
 }
+_MODEL_OR_NAME = ("model", "name")
 _OTHER_ROUTES = {
     route.name: route
     for route in (
         Route("/", Kind.OPEN),
         Route("/api/version", Kind.READS),
-        Route("/api/tags", Kind.READS),
-        Route("/api/ps", Kind.READS),
-        Route("/api/show", Kind.READS),
+        Route("/api/tags", Kind.READS, lists_models=True),
+        Route("/api/ps", Kind.READS, lists_models=True),
+        Route("/api/show", Kind.READS, model_fields=_MODEL_OR_NAME),
         Route("/api/status", Kind.READS),
         Route("/api/me", Kind.READS),
         Route("/api/experimental/model-recommendations", Kind.READS),
         Route("/api/experimental/web_search", Kind.READS),
         Route("/api/experimental/web_fetch", Kind.READS),
-        Route("/v1/models", Kind.READS, OPENAI),
+        Route("/v1/models", Kind.READS, OPENAI, lists_models=True),
         Route("/v1/models/*", Kind.READS, OPENAI),
         # Ollama answers 404, which Claude Code expects; a 403 would look like a bad key.
-        Route("/v1/messages/count_tokens", Kind.READS, ANTHROPIC),
-        Route("/api/pull", Kind.MANAGES),
-        Route("/api/push", Kind.MANAGES),
+        Route("/v1/messages/count_tokens", Kind.READS, ANTHROPIC, model_fields=("model",)),
+        Route("/api/pull", Kind.MANAGES, model_fields=_MODEL_OR_NAME),
+        Route("/api/push", Kind.MANAGES, model_fields=_MODEL_OR_NAME),
         Route("/api/create", Kind.MANAGES),
-        Route("/api/copy", Kind.MANAGES),
-        Route("/api/delete", Kind.MANAGES),
+        Route("/api/copy", Kind.MANAGES, model_fields=("source", "destination")),
+        Route("/api/delete", Kind.MANAGES, model_fields=_MODEL_OR_NAME),
         Route("/api/blobs/*", Kind.MANAGES),
         Route("/api/signout", Kind.MANAGES),
         Route("/api/user/keys/*", Kind.MANAGES),
@@ -98,11 +106,3 @@ def classify(method: str, raw_path: str) -> Route:
 def is_openai_url(url: str) -> bool:
     """Whether a server's URL is that of an OpenAI-compatible service, which has none of Ollama's own routes."""
     return url.endswith("/v1")
-
-
-def split_key(raw_path: str) -> tuple[str | None, str]:
-    """Take the key out of `/k/KEY/api/chat`."""
-    if not raw_path.startswith("/k/"):
-        return None, raw_path
-    key, _, rest = raw_path[3:].partition("/")
-    return key, "/" + rest

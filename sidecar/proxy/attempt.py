@@ -2,12 +2,14 @@
 
 from msgspec import Struct
 
+from sidecar.protocol.fields import Body
 from sidecar.proxy.upstream.client import Answer, OutgoingBody
 
 
 class Attempt(Struct, eq=False):
     # Written by sender.py
     body: OutgoingBody | None = None
+    question: Body = b""  # the body for this Ollama, until the relay knows whether its answer can be continued
     answer: Answer | None = None
     began_in_outage: bool = False
     found_outage: bool = False  # it failed, and the upstream could not list its models either

@@ -1,20 +1,24 @@
 """Who sent a request, and the key that it sent."""
 
+import base64
 from collections.abc import Mapping
-from urllib.parse import unquote
+from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from sidecar.config.settings import Auth, Key
+from sidecar.config.rights import ORDINARY, Rights, rights_of
+from sidecar.config.settings import Auth, Key, Settings
 from sidecar.core.request import Priority
 from sidecar.protocol import clients
 from sidecar.protocol.text import digest, printable
 from sidecar.proxy.refusal import Outcome, Refusal
 
 _HOW_TO_SEND = (
-    "send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY', or for the ollama command set "
-    "OLLAMA_HOST=http://HOST:PORT/k/KEY"
+    "send it as 'Authorization: Bearer KEY', as 'x-api-key: KEY' or as the password of Basic auth, or for the "
+    "ollama command set OLLAMA_HOST=http://HOST:PORT/k/KEY"
 )
+_ANY_PROGRAM = "\0"  # only a `*` matches it
 
 
 class Caller(Struct, frozen=True):
@@ -26,15 +30,30 @@ class Caller(Struct, frozen=True):
     user: str | None
     believed_headers: Mapping[str, str]  # empty unless what it says of its users is believed
     is_proxied: bool = False
+    asked_priority: Priority = Priority.INTERACTIVE
+    rights: Rights = ORDINARY
 
     @property
-    def weight(self) -> float:
-        return self.key.weight if self.key else 1.0
-
-    def priority(self, asked: str) -> Priority:
+    def priority(self) -> Priority:
         """A request can lower its priority, never raise it."""
-        own = self.key.priority if self.key else Priority.NORMAL
-        return max(own, Priority.__members__.get(asked.upper(), own)) if asked else own
+        return max(self.rights.priority, self.asked_priority)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """A key's name stands for its users too."""
+        return (self.name, self.key.name) if self.key else (self.name,)
+
+    def under(self, settings: Settings) -> "Caller":
+        """With its key and its rights as these settings have them. Names that it chose itself may only cost it."""
+        if not self.key and not settings.callers:
+            return self if self.rights is ORDINARY else replace(self, rights=ORDINARY)
+        key = self.key and settings.auth.by_digest.get(self.key.sha256, self.key)
+        rights = rights_of(settings.callers, key, (*self.names, self.source))
+        is_believed = not settings.auth.keys or (key and key.forwards_users)
+        if settings.callers and not is_believed:
+            place = f"{self.source.rpartition('/')[0]}/{_ANY_PROGRAM}"
+            rights = rights.least(rights_of(settings.callers, key, (key.name, place) if key else (place,)))
+        return replace(self, key=key, rights=rights)
 
     def is_revoked(self, auth: Auth) -> bool:
         return self.key is not None and self.key.sha256 not in auth.by_digest
@@ -63,13 +82,25 @@ class Caller(Struct, frozen=True):
 
 
 def sent_keys(headers: Mapping[str, str], path_key: str | None = None) -> list[str]:
-    scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-    keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key"), path_key and unquote(path_key))
+    keys = (_in_authorization(headers.get("Authorization", "")), headers.get("x-api-key"), path_key)
     return [key.strip() for key in keys if key]
 
 
+def _in_authorization(header: str) -> str:
+    scheme, _, value = header.partition(" ")
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return base64.b64decode(value).decode(errors="replace").partition(":")[2]
+        return value
+    return value if scheme.lower() == "bearer" else ""
+
+
+def has_tried_key(headers: Mapping[str, str], path_key: str | None) -> bool:
+    return any(not clients.is_placeholder(key) for key in sent_keys(headers, path_key))
+
+
 def no_valid_key(headers: Mapping[str, str], path_key: str | None) -> Refusal:
-    has_tried = any(not clients.is_placeholder(key) for key in sent_keys(headers, path_key))
+    has_tried = has_tried_key(headers, path_key)
     return _key_refusal(headers, "this API key is not valid" if has_tried else "this server needs an API key")
 
 

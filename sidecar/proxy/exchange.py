@@ -10,7 +10,8 @@ from sidecar.core.request import Request, TicketId, Usage
 from sidecar.core.snapshot import TicketView
 from sidecar.protocol.fields import Body
 from sidecar.protocol.meter import Meter
-from sidecar.protocol.peek import RequestInfo
+from sidecar.protocol.peek import Options, RequestInfo
+from sidecar.protocol.prefixes import Prefix
 from sidecar.protocol.routes import Route
 from sidecar.proxy.attempt import Attempt
 from sidecar.proxy.caller import Caller
@@ -50,6 +51,7 @@ class Submission(Struct, eq=False):
     ticket: TicketId
     request: Request
     plan: Plan
+    options: Options  # that the plan's model has to be loaded with
     receipt: Receipt | None = None
 
 
@@ -66,8 +68,8 @@ class Reply(Struct, eq=False):
 class Exchange(Struct, eq=False):
     http: web.Request
     route: Route
-    path: str  # with the query, as sent, less any key
-    path_key: str | None
+    path: str  # with the query, as sent, less any prefix
+    prefix: Prefix
     id: str
     began: float
     caller: Caller  # a reload replaces these two
@@ -76,8 +78,10 @@ class Exchange(Struct, eq=False):
 
     # Written by the inbound package.
     readable_by: str | None = None  # the web origin that may read what the sidecar itself answers
-    body: Body = b""  # of a request that runs a model, until no attempt can need it
+    body: Body = b""  # of a request that names a model, until no attempt can need it
     info: RequestInfo = RequestInfo()
+    was_decompressed: bool = False
+    guarded: tuple[str, ...] = ()  # what guards have changed
 
     submission: Submission | None = None  # written by tickets.py
     attempt: Attempt = field(default_factory=Attempt)  # the latest; the handler replaces it

@@ -10,14 +10,18 @@ from aiohttp import web
 
 from sidecar.config.settings import Settings
 from sidecar.protocol.continuing.transcript import ThinkingWasCut
-from sidecar.protocol.routes import Kind, Route, classify, split_key
+from sidecar.protocol.prefixes import split_prefix
+from sidecar.protocol.routes import Kind, Route, classify
 from sidecar.proxy.attempt import Attempt
 from sidecar.proxy.chores import keep_running
 from sidecar.proxy.continuing.proofs import Proofs
 from sidecar.proxy.exchange import Ending, Exchange, Submission
 from sidecar.proxy.inbound.access import Access
 from sidecar.proxy.inbound.body import Bodies
+from sidecar.proxy.inbound.guards import Guards
 from sidecar.proxy.inbound.identity import Identifier
+from sidecar.proxy.inbound.model_access import check_models
+from sidecar.proxy.listings import Listings, needs_filter
 from sidecar.proxy.open_exchanges import OpenExchanges
 from sidecar.proxy.outbound.keepalive import KeepAlive
 from sidecar.proxy.outbound.relay import Relay
@@ -29,7 +33,7 @@ from sidecar.proxy.scheduler_driver import Recalled, SchedulerDriver
 from sidecar.proxy.sender import Sender
 from sidecar.proxy.tickets import ReserveQuotas, Tickets
 from sidecar.proxy.upstream.catalog import Catalog
-from sidecar.proxy.upstream.client import CutShort, Upstream
+from sidecar.proxy.upstream.client import CutShort, Dropped, Unreachable, Upstream
 from sidecar.proxy.upstream.headers import new_via
 from sidecar.proxy.upstream.health import Health
 from sidecar.proxy.watchdog import Watchdog
@@ -50,17 +54,19 @@ class Proxy:
         self.settings = settings
         self._clock = driver.clock
         self._on_record = on_record
-        self._catalog = Catalog(upstream, driver)
-        self.health = Health(upstream, self._catalog, driver)
-        self.proofs = Proofs(upstream, self._catalog, driver)
-        self.tickets = Tickets(settings, driver, self._catalog, reserve_quotas)
+        self.catalog = Catalog(upstream, driver)
+        self.health = Health(upstream, self.catalog, driver)
+        self.proofs = Proofs(upstream, self.catalog, driver)
+        self._bodies = Bodies()
+        self._guards = Guards(self.catalog, self._bodies)
+        self._listings = Listings(upstream, self.catalog)
+        self.tickets = Tickets(settings, driver, self.catalog, self._guards, reserve_quotas)
         self.exchanges = OpenExchanges(driver, self.tickets)
         self._identifier = Identifier()
         self.access = Access(upstream, driver.clock)
-        self._bodies = Bodies()
-        self._sender = Sender(session, upstream, self.health, driver, self.tickets, self._bodies)
+        self._sender = Sender(session, upstream, self.health, driver, self.tickets, self._bodies, self._guards)
         self.replies = Replies(self.tickets, driver.clock)
-        self._relay = Relay(self.tickets, self.replies, self._catalog, self.proofs, driver.clock)
+        self._relay = Relay(self.tickets, self.replies, self.catalog, self.proofs, driver.clock)
         self._watchdog = Watchdog(self.exchanges, driver)
 
     async def handle(self, http: web.Request) -> web.StreamResponse:
@@ -69,8 +75,11 @@ class Proxy:
         try:
             with exchange.abort:
                 await self.access.check(exchange)
-                if exchange.route.runs_model:
+                if exchange.route.names_model:
                     await self._bodies.read(exchange)
+                check_models(exchange)
+                if exchange.route.runs_model:
+                    await self._guards.apply(exchange)
                 if not self.tickets.is_needed(exchange):
                     return await self._pass_on(exchange)
                 if self.exchanges.is_draining:
@@ -88,15 +97,15 @@ class Proxy:
             exchange.reply.ending = Ending(500, Outcome.INTERNAL_ERROR)
             raise
         finally:
-            exchange.body = b""
+            exchange.body = exchange.attempt.question = b""
             exchange.reply.continuation = None
             self.exchanges.remove(unique_id)
-            model_exists = bool(exchange.submission and self._catalog.exists(exchange.submission.plan.model))
+            model_exists = bool(exchange.submission and self.catalog.exists(exchange.submission.plan.model))
             self._on_record(record_of(exchange, model_exists, self._clock()))
 
     async def _make_attempts(self, exchange: Exchange, submission: Submission) -> web.StreamResponse:
         """A retry, a pause and a fallback are all one thing: the attempt is given up, and the loop makes another."""
-        keep_alive = KeepAlive(exchange, submission, self.replies, self._catalog)
+        keep_alive = KeepAlive(exchange, submission, self.replies, self.catalog)
         try:
             while True:
                 attempt = exchange.attempt = Attempt()
@@ -135,37 +144,43 @@ class Proxy:
     async def _pass_on(self, exchange: Exchange) -> web.StreamResponse:
         """Whatever does not use this GPU has no ticket, and never waits."""
         try:
-            await self._sender.pass_on(exchange)
+            answer = await self._sender.pass_on(exchange)
             if exchange.info.only_unloads:
                 self.tickets.model_unloaded(exchange)
+            if needs_filter(exchange) and answer.response.status == 200:
+                return await self._listings.filtered(exchange, answer)
             return await self._relay.relay(exchange)
+        except (Unreachable, Dropped):
+            await self.health.poll()
+            last_seen = None if self.health.answers else self._listings.last_seen(exchange)
+            if last_seen is None:
+                raise
+            return last_seen
         finally:
-            answer = exchange.attempt.answer
             exchange.attempt.hang_up()
-            if exchange.route.kind is Kind.MANAGES and answer and answer.response.ok:
-                self._catalog.note_change()
+            if exchange.route.kind is Kind.MANAGES and exchange.attempt.answer and exchange.attempt.answer.response.ok:
+                self.catalog.note_change()
 
     async def identify(self, http: web.Request, route: Route | None = None) -> Exchange:
         began = self._clock()
-        path_key, path = split_key(http.rel_url.raw_path)
+        prefix, path = split_prefix(http.rel_url.raw_path)
         route = route or classify(http.method, path)
-        caller = await self._identifier.identify(http, path_key, self.settings)
+        caller = await self._identifier.identify(http, prefix, self.settings)
         if not path.startswith("/"):
             path = f"/{path}"
         if http.rel_url.raw_query_string:
             path = f"{path}?{http.rel_url.raw_query_string}"
-        return Exchange(http, route, path, path_key, _request_id(http), began, caller, self.settings)
+        return Exchange(http, route, path, prefix, _request_id(http), began, caller, self.settings)
 
     async def configure(self, settings: Settings) -> None:
-        before = self.settings
         self.settings = settings
         self.tickets.configure(settings)
-        limits_changed = (before.rate_limiting, before.auth) != (settings.rate_limiting, settings.auth)
-        await self.exchanges.configure(settings, limits_changed)
+        await self.exchanges.configure(settings)
 
     async def do_chores(self) -> None:
         """The work that goes on beside requests, for as long as the proxy serves."""
-        await asyncio.gather(*map(keep_running, (self.health.watch, self._catalog.watch, self._watchdog.watch)))
+        chores = (self.health.watch, self.catalog.watch, self._watchdog.watch, self.exchanges.end_pauses_in_time)
+        await asyncio.gather(*map(keep_running, chores))
 
 
 def _request_id(http: web.Request) -> str:

@@ -1,19 +1,23 @@
-"""The exchanges under way, and what can be done to them from outside: cancel, reload and drain."""
+"""The exchanges under way, and what can be done to them from outside: cancel, pause, reload and drain."""
 
 import asyncio
 from collections.abc import Iterator
 from itertools import count
 from math import inf
 
-from msgspec.structs import replace
+import structlog
 
 from sidecar.config.settings import Settings
 from sidecar.proxy.caller import revoked_key
-from sidecar.proxy.chores import in_slices
+from sidecar.proxy.chores import event_or_timeout, in_slices
 from sidecar.proxy.exchange import Exchange
+from sidecar.proxy.inbound.model_access import forbidden_model
+from sidecar.proxy.pauses import EVERYBODY, Selection
 from sidecar.proxy.refusal import Outcome, Refusal, shutting_down
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.tickets import Tickets
+
+log = structlog.get_logger()
 
 DRAIN_POLL_SECONDS = 0.05
 
@@ -26,6 +30,7 @@ class OpenExchanges:
         self._by_unique_id: dict[str, Exchange] = {}  # as they arrived
         self._repeats = count(2)
         self._drain_deadline = inf
+        self._has_new_pause = asyncio.Event()
 
     def __len__(self) -> int:
         return len(self._by_unique_id)
@@ -49,18 +54,49 @@ class OpenExchanges:
     def cancel(self, unique_id: str) -> bool:
         exchange = self._by_unique_id.get(unique_id)
         if exchange:
-            exchange.abort.throw(Refusal(409, Outcome.CANCELLED, "an operator cancelled this request", is_final=True))
+            exchange.abort.throw(_cancelled())
         return exchange is not None
 
-    async def configure(self, settings: Settings, limits_changed: bool) -> None:
+    async def cancel_callers(self, selection: Selection) -> int:
+        """Newest first, so that none of them starts meanwhile. Returns how many there were."""
+        exchanges = [exchange for exchange in self if selection.has(exchange.caller)]
+        async for exchange in in_slices(reversed(exchanges)):
+            exchange.abort.throw(_cancelled())
+        return len(exchanges)
+
+    async def pause(self, selection: Selection, seconds: float) -> None:
+        self._tickets.pauses.add(selection, self._driver.clock() + seconds)
+        self._has_new_pause.set()
+        length = {"seconds": round(seconds)} if seconds < inf else {}
+        log.warning("paused: requests are held", callers=_shown(selection), **length)
+        await self._follow_pauses(list(self)[::-1])
+
+    async def resume(self, selections: list[Selection]) -> None:
+        for selection in selections:
+            self._tickets.pauses.remove(selection)
+            log.info("resumed: requests are no longer held", callers=_shown(selection))
+        await self._follow_pauses(list(self))
+
+    async def end_pauses_in_time(self) -> None:
+        pauses = self._tickets.pauses
+        while True:
+            self._has_new_pause.clear()
+            seconds = pauses.next_end - self._driver.clock()
+            if seconds > 0:
+                await event_or_timeout(self._has_new_pause, seconds if seconds < inf else None)
+            else:
+                await self.resume([selection for selection, end in pauses if end == pauses.next_end])
+
+    async def configure(self, settings: Settings) -> None:
         """Put new settings in force for the requests that are here already."""
         exchanges = list(self)
         for exchange in exchanges:
             exchange.settings = settings
-            self._renew_key(exchange)
-        async for exchange in in_slices(exchanges if limits_changed else ()):
+        async for exchange in in_slices(exchanges):
+            exchange.caller = exchange.caller.under(settings)
+            self._refuse_if_no_longer_allowed(exchange)
             if exchange.submission:
-                self._tickets.apply_new_limits(exchange, exchange.submission)
+                self._tickets.revise(exchange, exchange.submission)
 
     async def drain(self, seconds: float) -> None:
         """Turn away those who wait, and give the answers under way so long to finish."""
@@ -76,14 +112,18 @@ class OpenExchanges:
     def hurry(self) -> None:
         self._drain_deadline = 0.0
 
-    def _renew_key(self, exchange: Exchange) -> None:
-        caller = exchange.caller
-        if caller.is_revoked(exchange.settings.auth):
-            is_arriving = exchange.route.runs_model and not exchange.submission
-            if is_arriving or self._is_waiting(exchange):
-                exchange.abort.throw(revoked_key(exchange.http.headers))
-        elif caller.key and caller.key != exchange.settings.auth.by_digest[caller.key.sha256]:
-            exchange.caller = replace(caller, key=exchange.settings.auth.by_digest[caller.key.sha256])
+    async def _follow_pauses(self, exchanges: list[Exchange]) -> None:
+        async for exchange in in_slices(exchanges):
+            if exchange.submission:
+                self._tickets.follow_pauses(exchange, exchange.submission)
+
+    def _refuse_if_no_longer_allowed(self, exchange: Exchange) -> None:
+        is_arriving = exchange.route.runs_model and not exchange.submission
+        if is_arriving or self._is_waiting(exchange):
+            is_revoked = exchange.caller.is_revoked(exchange.settings.auth)
+            refusal = revoked_key(exchange.http.headers) if is_revoked else forbidden_model(exchange)
+            if refusal:
+                exchange.abort.throw(refusal)
 
     def _is_waiting(self, exchange: Exchange) -> bool:
         if not exchange.submission:
@@ -91,3 +131,11 @@ class OpenExchanges:
         ticket = exchange.submission.ticket
         views = self._driver.views
         return views.is_waiting(ticket) and not views.may_be_running(ticket) and not views.has_begun(ticket)
+
+
+def _cancelled() -> Refusal:
+    return Refusal(409, Outcome.CANCELLED, "an operator cancelled this request", is_final=True)
+
+
+def _shown(selection: Selection) -> str:
+    return "everybody" if selection == EVERYBODY else selection.text

@@ -12,8 +12,9 @@ from email.utils import parsedate_to_datetime
 from math import inf
 from typing import NamedTuple
 
+from sidecar.config.rights import Rights
 from sidecar.config.settings import Fallback, Settings
-from sidecar.core.request import FallbackOffer
+from sidecar.core.request import FallbackOffer, OtherServer
 from sidecar.core.snapshot import DenialReason
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.peek import RequestInfo
@@ -59,11 +60,20 @@ class Plan:
         return bool(self.fallback and self.fallback.url)
 
     @property
+    def server(self) -> OtherServer | None:
+        return _server_of(self.fallback) if self.fallback else None
+
+    @property
     def offer(self) -> FallbackOffer | None:
         fallback = self._unused_fallback
         if not fallback:
             return None
-        return FallbackOffer(inf if fallback.after_wait is None else fallback.after_wait, bool(fallback.url))
+        return FallbackOffer(inf if fallback.after_wait is None else fallback.after_wait, _server_of(fallback))
+
+    def keep_to(self, rights: Rights) -> None:
+        """Drops a fallback that the caller may not use."""
+        if self._unused_fallback and not rights.allows(parse_model(self._unused_fallback.to).full):
+            self._unused_fallback = None
 
     def commit(self) -> None:
         """The model has begun its answer, so no other may take over."""
@@ -152,6 +162,13 @@ def fallback_for(route: Route, info: RequestInfo, settings: Settings) -> Fallbac
         if fallback.model == info.model and (route.portable or not _is_service(fallback)):
             return fallback
     return None
+
+
+def _server_of(fallback: Fallback) -> OtherServer | None:
+    """An Ollama runs one request at a time unless it is told otherwise. A service has room for any number."""
+    if not fallback.url:
+        return None
+    return OtherServer(fallback.url, fallback.slots or (inf if _is_service(fallback) else 1))
 
 
 def _is_service(fallback: Fallback) -> bool:

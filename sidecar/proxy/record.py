@@ -5,6 +5,7 @@ from msgspec import Struct
 from sidecar.core.policy import REQUESTS
 from sidecar.core.request import Usage
 from sidecar.core.snapshot import BucketReading, TicketView
+from sidecar.protocol.routes import Kind
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.refusal import Outcome
 
@@ -21,6 +22,7 @@ class QueueRecord(Struct, frozen=True):
     priority: str = "normal"
     options: tuple[tuple[str, float], ...] = ()
     fallback_from: str | None = None
+    fallback_url: str | None = None
     retries: int = 0
 
     @property
@@ -50,6 +52,10 @@ class Record(Struct, frozen=True):
     seconds: float
     names_user: bool = False
     is_configured: bool = False  # the caller is a key's own name, of which there are only so many
+    lacks_key: bool = False  # on a route that reads one
+    model: str = ""  # that it named
+    unloads: bool = False  # its model
+    guarded: tuple[str, ...] = ()
     queue: QueueRecord | None = None
 
 
@@ -68,8 +74,9 @@ def record_of(exchange: Exchange, model_exists: bool, now: float) -> Record:
             ticket=submission.receipt.ticket,
             usage=submission.receipt.usage,
             priority=submission.request.priority.name.lower(),
-            options=exchange.info.options,
+            options=submission.options,
             fallback_from=plan.asked_model if plan.fallback else None,
+            fallback_url=plan.fallback.url if plan.fallback else None,
             retries=plan.retries,
         )
     return Record(
@@ -84,5 +91,9 @@ def record_of(exchange: Exchange, model_exists: bool, now: float) -> Record:
         seconds=now - exchange.began,
         names_user=bool(caller.user),
         is_configured=bool(caller.key) and not caller.user,
+        lacks_key=not caller.key and exchange.route.kind is not Kind.OPEN,
+        model=exchange.info.model,
+        unloads=exchange.info.unloads and ending.outcome is Outcome.OK,
+        guarded=exchange.guarded,
         queue=queue,
     )

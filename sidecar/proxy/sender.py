@@ -8,9 +8,11 @@ from sidecar.protocol.fields import Body
 from sidecar.protocol.meter import Meter
 from sidecar.proxy.exchange import Awaiting, Exchange, Submission
 from sidecar.proxy.inbound.body import Bodies, upload
+from sidecar.proxy.inbound.guards import Guards
+from sidecar.proxy.listings import needs_filter
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.tickets import Tickets
-from sidecar.proxy.upstream.client import Dropped, KeyRefused, OutgoingBody, Unreachable, Upstream
+from sidecar.proxy.upstream.client import Answer, Dropped, KeyRefused, OutgoingBody, Unreachable, Upstream
 from sidecar.proxy.upstream.headers import Headers, as_fallback, for_stranger, for_upstream
 from sidecar.proxy.upstream.health import Health
 
@@ -28,6 +30,7 @@ class Sender:
         driver: SchedulerDriver,
         tickets: Tickets,
         bodies: Bodies,
+        guards: Guards,
     ) -> None:
         self._session = session
         self._upstream = upstream
@@ -35,6 +38,7 @@ class Sender:
         self._views = driver.views
         self._tickets = tickets
         self._bodies = bodies
+        self._guards = guards
 
     async def send(self, exchange: Exchange, submission: Submission) -> None:
         """Gives the exchange's attempt its answer, or raises a Refusal."""
@@ -53,21 +57,27 @@ class Sender:
         except _NotCounted:  # the upstream's error is the attempt's answer
             return
 
-    async def pass_on(self, exchange: Exchange) -> None:
+    async def pass_on(self, exchange: Exchange) -> Answer:
         """For a request that needs no ticket. It has one attempt, and a body that was not read goes as it comes."""
         http = exchange.http
         exchange.expect(Awaiting.UPSTREAM)
         unread = upload(exchange) if http.body_exists else None
-        body = OutgoingBody(exchange.body) if exchange.route.runs_model else unread
+        body = OutgoingBody(exchange.body) if exchange.route.names_model and http.body_exists else unread
         with self._bodies.without_slot(exchange):
             exchange.attempt.answer = await self._upstream.send(http.method, exchange.path, _headers(exchange), body)
+        return exchange.attempt.answer
 
     async def _body(self, exchange: Exchange, submission: Submission) -> Body:
         continuation = exchange.reply.continuation
         if continuation:
             return await continuation.next_body(partial(self._count_tokens, exchange, submission))
-        fallback = submission.plan.fallback
-        return await self._bodies.for_model(exchange, fallback.to) if fallback else exchange.body
+        plan = submission.plan
+        body = (
+            await self._guards.for_fallback(exchange, plan.fallback.to, plan.model) if plan.fallback else exchange.body
+        )
+        if not plan.is_elsewhere:
+            exchange.attempt.question = body
+        return body
 
     async def _count_tokens(self, exchange: Exchange, submission: Submission, body: bytes) -> int:
         attempt = exchange.attempt
@@ -121,4 +131,9 @@ class Sender:
 
 
 def _headers(exchange: Exchange) -> Headers:
-    return for_upstream(exchange.http.headers, keys_are_ours=bool(exchange.settings.auth.keys))
+    headers = for_upstream(exchange.http.headers, keys_are_ours=exchange.settings.auth.reads_keys)
+    if exchange.was_decompressed:
+        headers.popall("Content-Encoding")
+    if needs_filter(exchange):  # its answer has to be read
+        headers.popall("Accept-Encoding", None)
+    return headers

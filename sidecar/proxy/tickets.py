@@ -7,11 +7,15 @@ from msgspec.structs import replace
 from sidecar.config.rules import Rulebook, policy_for
 from sidecar.config.settings import Settings
 from sidecar.core.policy import Account
-from sidecar.core.request import FallbackOffer, Request, Target, Usage
+from sidecar.core.request import Request, Target, Usage
 from sidecar.core.snapshot import State, TicketView
+from sidecar.protocol.peek import Options
 from sidecar.protocol.routes import Kind
-from sidecar.proxy.caller import revoked_key
+from sidecar.proxy.caller import Caller, revoked_key
 from sidecar.proxy.exchange import Exchange, Receipt, Submission
+from sidecar.proxy.inbound.guards import Guards
+from sidecar.proxy.inbound.model_access import forbidden_model
+from sidecar.proxy.pauses import Pauses
 from sidecar.proxy.plan import Plan, Retry, fallback_for
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.catalog import Catalog
@@ -23,9 +27,16 @@ ReserveQuotas = Callable[[Mapping[Account, int]], Awaitable[None]]
 
 class Tickets:
     def __init__(
-        self, settings: Settings, driver: SchedulerDriver, catalog: Catalog, reserve_quotas: ReserveQuotas | None
+        self,
+        settings: Settings,
+        driver: SchedulerDriver,
+        catalog: Catalog,
+        guards: Guards,
+        reserve_quotas: ReserveQuotas | None,
     ) -> None:
         self.rules = Rulebook(settings.rate_limiting)
+        self.pauses = Pauses()
+        self._guards = guards
         self._driver = driver
         self._views = driver.views
         self._catalog = catalog
@@ -41,12 +52,14 @@ class Tickets:
         if fallback and has_fallen_back(exchange.http.headers):  # at another sidecar
             fallback = None
         plan = Plan(exchange.info.model, fallback)
+        plan.keep_to(exchange.caller.rights)
         request = _request(exchange)
-        target = self._target(exchange, plan.model, offer=plan.offer)
+        target = self._target(exchange, plan, exchange.info.options)
         if self._reserve_quotas and target.quotas:
             await self._reserve_quotas(self._views.reservations(request, target))
         with self._driver.tell() as (scheduler, now):
-            exchange.submission = Submission(scheduler.submit(request, target, now), request, plan)
+            ticket = scheduler.submit(request, target, now, self.pauses.holds(exchange.caller))
+            exchange.submission = Submission(ticket, request, plan, exchange.info.options)
         return exchange.submission
 
     async def wait_for_start(self, exchange: Exchange, submission: Submission) -> None:
@@ -54,13 +67,16 @@ class Tickets:
         exchange.expect(None)
         if exchange.caller.is_revoked(exchange.settings.auth):
             raise revoked_key(exchange.http.headers)
+        refusal = None if self._views.has_begun(submission.ticket) else forbidden_model(exchange)
+        if refusal:
+            raise refusal
         while True:
             await self._driver.wait_for_start(submission.ticket, exchange.abort)
             target = self._views.target(submission.ticket)
             if not target.runner:
                 return
             await self._catalog.resolve(submission.plan.model)
-            runner = self._catalog.runner(submission.plan.model, exchange.info.options)
+            runner = self._catalog.runner(submission.plan.model, submission.options)
             if runner == target.runner:
                 return
             # The name has turned out to stand for other weights than it was queued for.
@@ -80,7 +96,9 @@ class Tickets:
 
     async def retry(self, exchange: Exchange, submission: Submission, retry: Retry) -> None:
         plan = submission.plan
-        target = self._target(exchange, plan.model, plan.is_elsewhere, plan.offer)
+        options = exchange.info.options
+        submission.options = self._guards.options_for_fallback(exchange, plan.model) if plan.fallback else options
+        target = self._target(exchange, plan, submission.options)
         if self._reserve_quotas and target.quotas and target.quotas != self._views.target(submission.ticket).quotas:
             await self._reserve_quotas(self._views.reservations(submission.request, target))
         with self._driver.tell() as (scheduler, now):
@@ -108,12 +126,22 @@ class Tickets:
                 scheduler.answered(submission.ticket, now)
             submission.receipt = Receipt(scheduler.release(submission.ticket, usage, now), usage)
 
-    def apply_new_limits(self, exchange: Exchange, submission: Submission) -> None:
-        if self._views.state(submission.ticket) is State.HELD:
-            plan = submission.plan
-            target = self._target(exchange, plan.model, plan.is_elsewhere, plan.offer)
+    def revise(self, exchange: Exchange, submission: Submission) -> None:
+        """A ticket that has yet to run gets what the exchange's new settings say."""
+        submission.plan.keep_to(exchange.caller.rights)
+        if not self._views.is_waiting(submission.ticket) or self._views.has_begun(submission.ticket):
+            return
+        caller = exchange.caller
+        submission.request = replace(submission.request, priority=caller.priority, weight=caller.rights.weight)
+        target = self._target(exchange, submission.plan, submission.options)
+        with self._driver.tell() as (scheduler, now):
+            scheduler.revise(submission.ticket, submission.request, target, now)
+
+    def follow_pauses(self, exchange: Exchange, submission: Submission) -> None:
+        is_paused = self.pauses.holds(exchange.caller)
+        if not submission.receipt and is_paused != self._views.is_suspended(submission.ticket):
             with self._driver.tell() as (scheduler, now):
-                scheduler.change_limits(submission.ticket, target, now)
+                (scheduler.suspend if is_paused else scheduler.resume)(submission.ticket, now)
 
     def model_unloaded(self, exchange: Exchange) -> None:
         """By a request that did nothing else, and so had no ticket."""
@@ -129,7 +157,8 @@ class Tickets:
         if not exchange.route.runs_model:
             return False
         if info.only_loads or (info.only_renders and self._catalog.is_ollama):
-            return not info.only_unloads and not self._views.is_loaded(self._catalog.runner(info.model, info.options))
+            is_loaded = self._views.is_loaded(self._catalog.runner(info.model, info.options))
+            return not info.only_unloads and (not is_loaded or self.pauses.holds(exchange.caller))
         return not info.is_cloud and not (info.is_plain and self._catalog.is_remote(info.model))
 
     def view(self, submission: Submission) -> TicketView:
@@ -147,17 +176,21 @@ class Tickets:
 
     def forecast_for(self, exchange: Exchange, model: str, kind: int) -> float | None:
         """The wait that the exchange's caller would have, if it asked the model now for one more of that kind."""
+        if self.pauses.holds(exchange.caller):
+            return None
         request = replace(_request(exchange), kind=kind)
-        return self._views.forecast_for(request, self._target(exchange, model), self._driver.clock())
+        target = self._target(exchange, Plan(model, None), exchange.info.options)
+        return self._views.forecast_for(request, target, self._driver.clock())
 
-    def _target(
-        self, exchange: Exchange, model: str, is_elsewhere: bool = False, offer: FallbackOffer | None = None
-    ) -> Target:
+    def quotas_of(self, caller: Caller) -> tuple[Account, ...]:
+        return self.rules.quotas_for(caller.rights.groups, tuple(map(caller.counted_by, self.rules.keys)))
+
+    def _target(self, exchange: Exchange, plan: Plan, options: Options) -> Target:
         caller = exchange.caller
         names = tuple(map(caller.counted_by, self.rules.keys))
-        accounts = self.rules.accounts_for(caller.key.group if caller.key else None, model, exchange.route.name, names)
-        runner = None if is_elsewhere else self._catalog.runner(model, exchange.info.options)
-        return Target(runner, accounts.buckets, accounts.quotas, offer)
+        accounts = self.rules.accounts_for(caller.rights.groups, plan.model, exchange.route.name, names)
+        runner = None if plan.is_elsewhere else self._catalog.runner(plan.model, options)
+        return Target(runner, accounts.buckets, accounts.quotas, plan.offer, plan.server)
 
     def _usage(self, exchange: Exchange, submission: Submission) -> Usage | None:
         """None for a request that never ran, which is charged nothing."""
@@ -178,8 +211,8 @@ def _request(exchange: Exchange) -> Request:
         caller=caller.id,
         work=exchange.info.work,
         size=len(exchange.body),
-        priority=caller.priority(exchange.http.headers.get("X-Priority", "")),
-        weight=caller.weight,
+        priority=caller.priority,
+        weight=caller.rights.weight,
         streams=exchange.info.streams,
         unloads=exchange.info.unloads,
         kind=exchange.info.kind,

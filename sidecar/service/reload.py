@@ -42,7 +42,7 @@ class Source(NamedTuple):
 class Reloader:
     def __init__(self, source: Source, proxy: Proxy) -> None:
         self.problem: str | None = None
-        self._path = source.path
+        self.path = source.path
         self._handled = source.content  # as it was last read for a reload
         self._with_flags = source.with_flags
         self._proxy = proxy
@@ -55,7 +55,7 @@ class Reloader:
     async def watch(self) -> None:
         content = self._handled
         while True:
-            is_asked = await event_or_timeout(self._asked, POLL_SECONDS if self._path else None)
+            is_asked = await event_or_timeout(self._asked, POLL_SECONDS if self.path else None)
             self._asked.clear()
             previous = content
             content = await asyncio.to_thread(self._content)  # it may be on a disk that is slow, or far away
@@ -65,12 +65,12 @@ class Reloader:
 
     async def reload(self) -> str | None:
         """Returns why the file was not applied, if it was not."""
-        if not self._path:
+        if not self.path:
             log.warning(_NO_FILE)
             return _NO_FILE
         async with self._one_at_a_time:
             systemd.notify_reloading()
-            problem = await self._try(self._path)
+            problem = await self._try(self.path)
             if problem and problem != self.problem:
                 log.error("the configuration was not applied; the old one stays in force", problem=problem)
             self.problem = problem
@@ -92,13 +92,13 @@ class Reloader:
 
     def _content(self) -> bytes | None:
         with suppress(ConfigError):
-            return read(self._path) if self._path else None
+            return read(self.path) if self.path else None
         return None
 
     async def _apply(self, new: Settings) -> None:
         old = self._proxy.settings
-        if old.auth.keys and not new.auth.keys:
-            raise ConfigError("it lists no keys, and turning authentication off takes a restart")
+        if old.auth.needs_key and not new.auth.reads_keys:  # as a file that is half saved would
+            raise ConfigError("it lists no keys; to serve callers without one, set auth.required: false")
         for section, name in _NEED_RESTART:
             current = getattr(getattr(old, section), name)
             if getattr(getattr(new, section), name) != current:
@@ -119,7 +119,7 @@ def changes(old: Any, new: Any, setting: str) -> Iterator[str]:
         for field in fields(old):
             name = f"{setting}.{spelled(field.name)}".lstrip(".")
             yield from changes(getattr(old, field.name), getattr(new, field.name), name)
-    elif isinstance(old, dict) or type(old) is tuple:
+    elif isinstance(old, dict) or (type(old) is tuple and new is not None):
         before = _by_name(old)
         after = _by_name(new)
         for name in before | after:
@@ -138,7 +138,9 @@ def _by_name(items: Any) -> dict[str, Any]:
         return items
     named: dict[str, Any] = {}
     for item in items:
-        name = next((getattr(item, label) for label in ("name", "path", "model") if hasattr(item, label)), str(item))
+        name = next(
+            (getattr(item, label) for label in ("name", "path", "model", "match") if hasattr(item, label)), str(item)
+        )
         while name in named:  # somebody with two keys
             name += "'"
         named[name] = item
@@ -148,4 +150,6 @@ def _by_name(items: Any) -> dict[str, Any]:
 def _shown(value: Any) -> str:
     if value is None:
         return "unset"
+    if type(value) is tuple:
+        return f"[{', '.join(value)}]"
     return f"{value:g}" if isinstance(value, float) else str(getattr(value, "name", value))

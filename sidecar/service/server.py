@@ -24,7 +24,9 @@ from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.client import open_session
 from sidecar.service import listener, state_folder, systemd
 from sidecar.service.admin.endpoints import Endpoints
+from sidecar.service.admin.keyless import Keyless
 from sidecar.service.admin.metrics import Gauge, LiveMetrics, RequestMetrics
+from sidecar.service.admin.pausing import Pausing
 from sidecar.service.admin.recent_records import RecentRecords
 from sidecar.service.admin.status import Status
 from sidecar.service.application import application
@@ -50,13 +52,15 @@ class Server:
 
         registry = CollectorRegistry()
         recent = RecentRecords(driver.clock)
+        keyless = Keyless(driver.clock)
         self._usage = UsageStore(self._folder / state_folder.USAGE, driver, self._price_of)
-        self._recorder = Recorder(log_request, RequestMetrics(registry).add, recent.add, self._usage.add)
+        self._recorder = Recorder(log_request, RequestMetrics(registry).add, recent.add, keyless.add, self._usage.add)
 
         proxy = Proxy(settings, session, driver, self._recorder.add, self._cluster.reserve if self._cluster else None)
         self._proxy = proxy
         self._reloader = Reloader(source, proxy)
-        self._status = Status(driver, proxy, recent)
+        self._status = Status(driver, proxy, recent, keyless)
+        self._pausing = Pausing(self._folder / "pauses.json", proxy, driver)
         self._endpoints = Endpoints(
             proxy=proxy,
             driver=driver,
@@ -64,6 +68,7 @@ class Server:
             metrics=LiveMetrics(registry, driver, proxy.health, self._gauges()),
             recorder=self._recorder,
             reloader=self._reloader,
+            pausing=self._pausing,
             token_digest=digest(self._admin_token()),
             chores_status=self._chores_status,
         )
@@ -77,7 +82,7 @@ class Server:
         runner = web.AppRunner(application(self._proxy, self._endpoints.routes()), shutdown_timeout=1)
         await runner.setup()
         assert runner.server
-        await asyncio.gather(self._usage.restore(), self._first_poll())
+        await asyncio.gather(self._usage.restore(), self._pausing.restore(), self._first_poll())
 
         chores = [self._proxy.do_chores, self._reloader.watch, self._heartbeat]
         if self._cluster:
@@ -134,8 +139,9 @@ class Server:
         return gauges
 
     def _chores_status(self) -> Json:
-        chores = (self._reloader, self._usage, self._cluster)
+        chores = (self._reloader, self._usage, self._pausing, self._cluster)
         status: Json = {"problems": [chore.problem for chore in chores if chore and chore.problem]}
+        status["config"] = str(self._reloader.path.absolute()) if self._reloader.path else None
         if self._cluster:
             status["cluster"] = self._cluster.status()
         return status

@@ -6,7 +6,7 @@ from heapq import nsmallest
 from sidecar.containers.recent import Recent
 from sidecar.core.limits.bill import Bill, amount_for
 from sidecar.core.policy import Account, Quota
-from sidecar.core.snapshot import Denial, DenialReason, QuotaCount
+from sidecar.core.snapshot import Denial, DenialReason, QuotaCount, QuotaView
 
 MAX_COUNTS = 20_000
 _NOTHING = QuotaCount()
@@ -72,6 +72,11 @@ class Quotas:
     def count(self, account: Account) -> QuotaCount:
         """This sidecar's own."""
         return QuotaCount(self.used.get(account, 0), self._pending.get(account, 0))
+
+    def view(self, account: Account) -> QuotaView | None:
+        quota = self._quotas.get(account[:2])
+        taken = sum(self.count(account)) + sum(self._elsewhere.get(account, _NOTHING))
+        return QuotaView(account, quota.capacity, taken) if quota else None
 
     def accounts(self) -> frozenset[Account]:
         return frozenset((*self.used, *self._pending))

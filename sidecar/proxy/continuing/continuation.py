@@ -7,11 +7,10 @@ from sidecar.protocol.continuing.dialects import Counts
 from sidecar.protocol.continuing.prefill import Prefill
 from sidecar.protocol.continuing.question import Question, most_tokens
 from sidecar.protocol.continuing.transcript import Transcript
-from sidecar.protocol.fields import Body, with_model
+from sidecar.protocol.fields import Body
 from sidecar.protocol.peek import RequestInfo
 from sidecar.protocol.routes import Route
 from sidecar.proxy.continuing.proofs import Proofs
-from sidecar.proxy.plan import Plan
 from sidecar.proxy.refusal import Outcome, Refusal
 from sidecar.proxy.upstream.catalog import Catalog
 
@@ -21,13 +20,13 @@ CountTokens = Callable[[bytes], Awaitable[int]]
 
 class Continuation:
     def __init__(
-        self, route: Route, body: Body, info: RequestInfo, plan: Plan, catalog: Catalog, proofs: Proofs
+        self, route: Route, body: Body, info: RequestInfo, model: str, catalog: Catalog, proofs: Proofs
     ) -> None:
         self.transcript = Transcript(route, info.work.has_tools)
         self._route = route
-        self._body = with_model(body, plan.fallback.to) if plan.fallback else body
-        self._model = plan.model
-        self._digest = catalog.digest(plan.model)
+        self._body = body
+        self._model = model
+        self._digest = catalog.digest(model)
         self._catalog = catalog
         self._proofs = proofs
         self._prefill: Prefill | None = None

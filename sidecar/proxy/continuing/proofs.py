@@ -46,6 +46,10 @@ class Proofs:
         self._under_way: dict[str, asyncio.Task[None]] = {}
         self._failures: Counter[str] = Counter()
 
+    @property
+    def under_way(self) -> int:
+        return len(self._under_way)
+
     def of(self, model: str) -> Proof | None:
         """None until it is known."""
         return self._known.get(self._catalog.edition(model)) if self._catalog.is_ollama else _NOT_OLLAMA

@@ -11,7 +11,7 @@ from sidecar.containers.recent import Recent
 from sidecar.protocol import hosts
 from sidecar.protocol.routes import Kind
 from sidecar.protocol.text import printable
-from sidecar.proxy.caller import no_valid_key
+from sidecar.proxy.caller import has_tried_key, no_valid_key
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.refusal import Outcome, Refusal
 from sidecar.proxy.upstream.client import QUERY_TIMEOUT, Upstream
@@ -45,10 +45,12 @@ class Access:
             if exchange.http.method == "OPTIONS":  # Ollama answers a preflight by its origin alone
                 return
             await self._check_origin(exchange, origin)
-        if exchange.settings.auth.keys:
+        if exchange.settings.auth.reads_keys:
             _check_key(exchange)
-        else:
-            self._check_host(exchange)  # with keys there is no need: a page that rebinds a name has none
+        if _is_served_without_key(exchange):  # a page that rebinds a name has no key
+            self._check_host(exchange)
+        if exchange.route.kind is Kind.MANAGES:
+            _check_management(exchange)
 
     def _check_host(self, exchange: Exchange) -> None:
         host = exchange.http.headers.get("Host", "")
@@ -66,7 +68,7 @@ class Access:
             message = f"the origin {printable(origin)} is not allowed; add it to Ollama's OLLAMA_ORIGINS"
             raise Refusal(403, Outcome.FORBIDDEN, message)
         # A service that trusts any origin with a key, or a fallback, would let any page spend the sidecar's key.
-        if not exchange.settings.auth.keys and not _is_local(origin):
+        if _is_served_without_key(exchange) and not _is_local(origin):
             if self._upstream.has_our_key:
                 message = f"a page on {printable(origin)} needs a key; list one in auth.keys"
                 raise Refusal(403, Outcome.FORBIDDEN, message)
@@ -91,13 +93,22 @@ class Access:
         return known or _Verdict(None, origin if _is_local(origin) else None)
 
 
+def _is_served_without_key(exchange: Exchange) -> bool:
+    return not exchange.caller.key and not exchange.settings.auth.needs_key
+
+
 def _check_key(exchange: Exchange) -> None:
+    if exchange.caller.key or exchange.route.kind is Kind.OPEN:
+        return
+    if exchange.settings.auth.required or has_tried_key(exchange.http.headers, exchange.prefix.key):
+        raise no_valid_key(exchange.http.headers, exchange.prefix.key)
+
+
+def _check_management(exchange: Exchange) -> None:
     key = exchange.caller.key
-    kind = exchange.route.kind
-    if not key and kind is not Kind.OPEN:
-        raise no_valid_key(exchange.http.headers, exchange.path_key)
-    if key and kind is Kind.MANAGES and not key.manage_models:
-        message = f"the key {key.name} may not change the server or use this path; that takes manageModels: true"
+    if exchange.settings.auth.keys and not (key and key.manage_models):
+        who = f"the key {key.name}" if key else "a caller without a key"
+        message = f"{who} may not change the server or use this path; that takes a key with manageModels: true"
         raise Refusal(403, Outcome.FORBIDDEN, message)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from math import inf
 from typing import TypeVar
@@ -11,7 +11,7 @@ from typing import TypeVar
 from aiohttp import HttpVersion11, web
 
 from sidecar.containers.room import Room
-from sidecar.protocol.fields import Body, Unacceptable, with_model
+from sidecar.protocol.fields import Body, Unacceptable
 from sidecar.protocol.peek import RequestInfo, peek
 from sidecar.proxy.exchange import Awaiting, Exchange
 from sidecar.proxy.refusal import Outcome, Refusal
@@ -38,22 +38,24 @@ class Bodies:
         has_all_come = http.content.is_eof() and http.content.total_bytes <= limit
         try:
             exchange.body = http.content.read_nowait() if has_all_come else await self._collect(exchange, limit)
-            if len(exchange.body) <= LARGE_BODY and "Content-Encoding" not in http.headers:
-                exchange.info = _peek(exchange)
-            else:
-                self._count(exchange, len(exchange.body))
-                exchange.info = await self._in_thread(partial(_peek, exchange))
+            exchange.info = await self.work_on(exchange, partial(_peek, exchange))
         finally:
             self._room.discard(exchange)
 
-    async def for_model(self, exchange: Exchange, model: str) -> bytes:
-        """The same request, for another model."""
-        rewrite = partial(with_model, exchange.body, model)
-        return await self._in_thread(rewrite) if len(exchange.body) > LARGE_BODY else rewrite()
+    async def work_on(self, exchange: Exchange, work: Callable[[], T]) -> T:
+        """For whatever parses the exchange's body."""
+        try:
+            if len(exchange.body) <= LARGE_BODY and "Content-Encoding" not in exchange.http.headers:
+                return work()
+            with nullcontext() if exchange.submission else self.without_slot(exchange):
+                return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        except Unacceptable as error:
+            outcome = Outcome.TOO_LARGE if error.status == 413 else Outcome.BAD_REQUEST
+            raise Refusal(error.status, outcome, str(error)) from None
 
     @contextmanager
     def without_slot(self, exchange: Exchange) -> Iterator[None]:
-        """Counts a body for as long as it is on its way to a server where no slot of ours limits it."""
+        """Counts a body that is neither in the queue nor in a slot of ours, such as one on its way elsewhere."""
         try:
             self._count(exchange, len(exchange.body))
             yield
@@ -70,9 +72,6 @@ class Bodies:
         exchange.expect(None)
         return body
 
-    def _in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, work)
-
     def _count(self, exchange: Exchange, size: int) -> None:
         self._room.discard(exchange)
         if size:
@@ -88,11 +87,7 @@ def _peek(exchange: Exchange) -> RequestInfo:
     headers = exchange.http.headers
     content_type = headers.get("Content-Type", "")
     query_model = exchange.http.query.get("model") if exchange.route.multipart else None
-    try:
-        return peek(exchange.route, exchange.body, content_type, headers.get("Content-Encoding", ""), query_model)
-    except Unacceptable as error:
-        outcome = Outcome.TOO_LARGE if error.status == 413 else Outcome.BAD_REQUEST
-        raise Refusal(error.status, outcome, str(error)) from None
+    return peek(exchange.route, exchange.body, content_type, headers.get("Content-Encoding", ""), query_model)
 
 
 async def upload(exchange: Exchange) -> AsyncIterator[bytes]:

@@ -13,7 +13,9 @@ from aiohttp import web
 from msgspec import Struct
 
 from sidecar.config.settings import Auth, Key, Server, Settings
+from sidecar.core.request import Priority
 from sidecar.protocol import clients
+from sidecar.protocol.prefixes import Prefix
 from sidecar.protocol.text import digest, printable
 from sidecar.proxy.caller import Caller, sent_keys
 from sidecar.proxy.inbound.unix_peer import UserNames, peer_uid
@@ -36,7 +38,7 @@ class Identifier:
         self._peers: WeakKeyDictionary[object, _Peer] = WeakKeyDictionary()  # one for each connection
         self._user_names = UserNames()
 
-    async def identify(self, http: web.Request, path_key: str | None, settings: Settings) -> Caller:
+    async def identify(self, http: web.Request, prefix: Prefix, settings: Settings) -> Caller:
         headers = http.headers
         peer = self._peers.get(http.task) or await self._look_up(http)
         is_proxied = bool(settings.server.trusted_proxies) and _is_trusted(peer.address, settings.server)
@@ -44,15 +46,17 @@ class Identifier:
             peer = _forwarded_peer(http, settings.server) or peer
         source = f"{peer.place}/{clients.program(headers.get('User-Agent', ''))}"
 
-        key = _key(headers, path_key, settings.auth) if settings.auth.keys else None
-        is_believed = not settings.auth.keys or (key and key.forwards_users)
+        key = _key(headers, prefix.key, settings.auth) if settings.auth.keys else None
+        is_believed = key.forwards_users if key else not settings.auth.needs_key
         believed = headers if is_believed else {}
         id = name = key.name if key else source
-        user = _user(believed)
+        user = _user(headers, prefix) if is_believed else None
         if user:
             id = f"{id}/{user.id}"
             name = f"{key.name}/{user.name}" if key else user.name
-        return Caller(id, name, source, peer.address, key, user.id if user else None, believed, is_proxied)
+        user_id = user.id if user else None
+        caller = Caller(id, name, source, peer.address, key, user_id, believed, is_proxied, _priority(headers, prefix))
+        return caller.under(settings)
 
     async def _look_up(self, http: web.Request) -> _Peer:
         theirs = http.get_extra_info("peername")
@@ -75,8 +79,16 @@ def _key(headers: Mapping[str, str], path_key: str | None, auth: Auth) -> Key | 
     return None
 
 
-def _user(headers: Mapping[str, str]) -> _User | None:
-    id = headers.get("X-User-ID")
+def _priority(headers: Mapping[str, str], prefix: Prefix) -> Priority:
+    """The highest that the request wants."""
+    if prefix.is_background:
+        return Priority.BACKGROUND
+    asked = headers.get("X-Priority")
+    return Priority.__members__.get(asked.upper(), Priority.INTERACTIVE) if asked else Priority.INTERACTIVE
+
+
+def _user(headers: Mapping[str, str], prefix: Prefix) -> _User | None:
+    id = headers.get("X-User-ID") or prefix.user
     if id:
         shown = printable(id)
         return _User(shown, shown)

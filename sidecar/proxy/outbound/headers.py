@@ -32,8 +32,8 @@ def add_general(headers: Headers, exchange: Exchange) -> None:
         allowed = headers.get("Access-Control-Allow-Headers")
         if allowed:
             headers["Access-Control-Allow-Headers"] = f"{allowed}, {_ACCEPTED}"
-    if exchange.path_key and headers.get("Location", "").startswith("/"):
-        headers["Location"] = f"/k/{exchange.path_key}{headers['Location']}"
+    if exchange.prefix.text and headers.get("Location", "").startswith("/"):
+        headers["Location"] = exchange.prefix.text + headers["Location"]
 
 
 def add_queue(headers: Headers, exchange: Exchange, ticket: TicketView, now: float) -> None:

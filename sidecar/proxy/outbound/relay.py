@@ -50,7 +50,7 @@ class Relay:
         if submission and upstream.status == 200 and not reply.meter:
             reply.meter = Meter(api, is_stream)
             reply.continuation = self._continuation(exchange, submission) if is_stream else None
-        exchange.body = b""  # only a continuation can need it
+        exchange.body = exchange.attempt.question = b""  # only a continuation can need it
 
         has_all_come = upstream.content.at_eof() and upstream.content_length and answer.first_chunk
         if has_all_come and not is_stream and not reply.response:
@@ -79,10 +79,10 @@ class Relay:
             return None
         proof = self._proofs.of(model)
         if not proof:
-            self._proofs.seek(model, info.options)
+            self._proofs.seek(model, submission.options)
         elif not proof.without_thinking:
             return None
-        return Continuation(exchange.route, exchange.body, info, submission.plan, self._catalog, self._proofs)
+        return Continuation(exchange.route, exchange.attempt.question, info, model, self._catalog, self._proofs)
 
     async def _relay_chunks(self, exchange: Exchange, answer: Answer, is_stream: bool) -> web.StreamResponse:
         reply = exchange.reply

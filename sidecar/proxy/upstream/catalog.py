@@ -90,6 +90,10 @@ class Catalog:
     def has_llama_server(self) -> bool:
         return self._version is not None and self._version >= _FIRST_WITH_LLAMA_SERVER
 
+    @property
+    def names(self) -> list[str]:
+        return [*self._installed, *self.offered]
+
     def exists(self, model: str) -> bool:
         return model in self._installed or model in self.offered or model in self._proven
 
@@ -101,6 +105,10 @@ class Catalog:
 
     def variant(self, model: str) -> Variant | None:
         return self._variants.get(self.digest(model))
+
+    def with_same_weights(self, model: str) -> list[str]:
+        weights = self.runner(model).weights
+        return [name for name in self._installed if self.runner(name).weights == weights]
 
     def edition(self, model: str) -> str:
         """It changes whenever the model might behave differently. It is empty until the upstream has described it."""
@@ -175,7 +183,10 @@ class Catalog:
         with suppress(Refusal, TimeoutError):
             listing = await self._upstream.query("/api/tags", Listing)
             if listing:
+                has_changed = (listing.models or []) != list(self._installed.values())
                 self._take_in(listing.models or [])
+                if has_changed:  # only so that it is at hand in an outage
+                    await self._upstream.query("/v1/models", dict)
         self._listed_changes = changes
         self._listed_at = self._driver.clock()
 
@@ -191,7 +202,7 @@ class Catalog:
 
     async def _show(self, model: Model) -> None:
         try:
-            shown = await self._upstream.query("/api/show", _Shown, {"model": model.name}) or _Shown()
+            shown = await self._upstream.query("/api/show", _Shown, {"model": model.name}, model.digest) or _Shown()
             weights = "+".join(_WEIGHTS.findall(shown.modelfile)) or model.digest
             options: dict[str, float] = {name: int(value) for name, value in _OPTION.findall(shown.parameters)}
             cap = _CAP.search(shown.parameters)

@@ -13,6 +13,7 @@ from msgspec import Struct
 from multidict import CIMultiDict
 from yarl import URL
 
+from sidecar.containers.recent import Recent
 from sidecar.protocol.fields import Body
 from sidecar.protocol.routes import is_openai_url
 from sidecar.proxy.refusal import Outcome, Refusal
@@ -23,6 +24,7 @@ log = structlog.get_logger()
 
 CONNECT_TIMEOUT = 5.0
 QUERY_TIMEOUT = 2.0  # for the sidecar's own questions
+MOST_KEPT = 256
 _SLICE = 256 << 10
 
 
@@ -86,6 +88,7 @@ class Upstream:
         self.url = url
         self.via = via
         self.speaks_only_openai = is_openai_url(url)
+        self.last_seen: Recent[tuple[str, str], bytes] = Recent(MOST_KEPT)  # answers to `query`, by path and subject
         self._session = session
         self._is_hosted = self.speaks_only_openai or url.startswith("https:")  # Ollama itself never compresses
         self._base = url.removesuffix("/v1")
@@ -138,7 +141,7 @@ class Upstream:
         except aiohttp.ClientError:
             raise self._dropped() from None
 
-    async def query(self, path: str, shape: type[T], question: object = None) -> T | None:
+    async def query(self, path: str, shape: type[T], question: object = None, subject: str = "") -> T | None:
         """None if the upstream answered, but not as Ollama would. Otherwise it raises Refusal or TimeoutError."""
         body = msgspec.json.encode(question) if question else None
         async with asyncio.timeout(QUERY_TIMEOUT):
@@ -147,10 +150,14 @@ class Upstream:
             log.error("the sidecar is pointed at itself", upstream=self.url)
         if response.status >= 500:
             raise self._dropped()
+        if response.status != 200:
+            return None
         try:
-            return msgspec.json.decode(content, type=shape) if response.status == 200 else None
+            answer = msgspec.json.decode(content, type=shape)
         except ValueError:
             return None
+        self.last_seen.remember((path, subject), content)
+        return answer
 
     def _unreachable(self, error: OSError) -> Unreachable:
         why = os.strerror(error.errno) if error.errno and error.errno > 1 else type(error).__name__

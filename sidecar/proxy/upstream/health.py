@@ -38,10 +38,6 @@ class Health:
         self._driver = driver
         self._polling: asyncio.Task[None] | None = None
 
-    @property
-    def has_llama_server(self) -> bool:
-        return self._catalog.has_llama_server
-
     async def poll(self) -> None:
         """Those who call at the same time share one."""
         if not self._polling or self._polling.done():

@@ -2,14 +2,19 @@
 
 from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from sidecar.config.rules import DEFAULT_BURST
+from sidecar.config.settings import Settings
 from sidecar.core.policy import RateLimit
+from sidecar.protocol.models import model_matches, parse_model
+from sidecar.proxy.handler import Proxy
 from sidecar.proxy.refusal import Outcome
 from sidecar.proxy.upstream.catalog import Model
 from sidecar.service.admin.recent_records import Ended
+from sidecar.service.admin.reload_advice import on_reloads
 
 # With fewer requests than these, a pattern could be chance.
 FEW = 5
@@ -31,17 +36,17 @@ class _Span(NamedTuple):
     ended: float
 
 
-def advise(
-    recent: Sequence[Ended], limits: Iterable[RateLimit], loaded: Iterable[Model], has_llama_server: bool
-) -> list[str]:
-    advice = [*_on_the_cpu(loaded, has_llama_server), *_rereads(recent, has_llama_server)]
-    advice += [*_reloads(recent), *_one_caller(recent)]
+def advise(recent: Sequence[Ended], proxy: Proxy) -> list[str]:
+    catalog = proxy.catalog
+    advice = [*_on_the_cpu(proxy.health.loaded, catalog.has_llama_server), *_rereads(recent, catalog.has_llama_server)]
+    advice += on_reloads(recent, proxy.settings.guards, proxy.health.loaded)
+    advice += [*_one_caller(recent), *_missing_models(proxy.settings, catalog.names)]
     by_limit: dict[RateLimit, list[_Limited]] = defaultdict(list)
     for ended in recent:
         bucket = ended.queue.request_bucket
         if bucket:
             by_limit[bucket.limit].append(_Limited(ended, bucket.remaining))
-    for limit in limits:  # only those in force, so advice that was taken is not repeated
+    for limit in proxy.tickets.rules.rate_limits:  # only those in force, so advice that was taken is not repeated
         if by_limit[limit]:
             advice += _rate_too_low(limit, by_limit[limit], recent)
             advice += _burst_unused(limit, by_limit[limit])
@@ -129,30 +134,21 @@ def _rereads(recent: Sequence[Ended], has_llama_server: bool) -> Iterator[str]:
     )
 
 
-def _reloads(recent: Sequence[Ended]) -> Iterator[str]:
-    forced = Counter((record.caller, queue.model, queue.options) for _, record, queue in recent if queue.ticket.evicted)
-    if forced.total() < 3:
-        return
-    rivals = {model for _, model, _ in forced}
-    asked = Counter((queue.model, queue.options) for _, _, queue in recent if queue.model in rivals)
-    by_use = [runner for runner, _ in asked.most_common()]
-    usual_model = by_use[0][0]
-    for (caller, model, options), count in forced.most_common(3):
-        usual_options = next(theirs for name, theirs in by_use if name == model)
-        if count > 1 and options != usual_options:
-            yield (
-                f"{caller} forced {count} reloads of {model} by asking for {_shown(options)}, unlike other requests. "
-                f"Try {_shown(usual_options)} in that client too."
-            )
-        elif count > 1 and model != usual_model:
-            yield (
-                f"{caller} forced {count} reloads by asking for {model}, which pushes out {usual_model}. "
-                f"Try {usual_model} in that client too or, if both fit in VRAM, OLLAMA_MAX_LOADED_MODELS=2."
-            )
-
-
-def _shown(options: tuple[tuple[str, float], ...]) -> str:
-    return " ".join(f"{name}={value}" for name, value in options) or "the default options"
+def _missing_models(settings: Settings, installed: Collection[str]) -> Iterator[str]:
+    grants = (*settings.callers, *settings.auth.keys)
+    elsewhere = [parse_model(fallback.to).full for fallback in settings.fallbacks if fallback.url]
+    named = [
+        *(rule.name for rule in settings.rate_limiting.models),
+        *(item.model for item in settings.guards),
+        *(item.model for item in settings.fallbacks),
+        *(parse_model(fallback.to).name for fallback in settings.fallbacks if not fallback.url),
+        *(model for grant in grants for model in grant.models or ()),
+    ]
+    for pattern in dict.fromkeys(named) if installed else ():
+        if not pattern.endswith("cloud") and not any(model_matches(pattern, name) for name in (*installed, *elsewhere)):
+            close = get_close_matches(pattern, installed, n=1)
+            mend = f"Did you mean {close[0]}?" if close else "Check its spelling, or pull it."
+            yield f"The configuration names {pattern}, and the upstream has no such model. {mend}"
 
 
 def _one_caller(recent: Sequence[Ended]) -> Iterator[str]:

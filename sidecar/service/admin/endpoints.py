@@ -4,22 +4,30 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from hmac import compare_digest
+from math import inf
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from sidecar.config import values
+from sidecar.protocol import prefixes
 from sidecar.protocol.routes import MODEL_ROUTES, Kind
 from sidecar.protocol.text import Json, digest
 from sidecar.proxy.handler import Proxy
 from sidecar.proxy.outbound import headers
+from sidecar.proxy.pauses import Selection
 from sidecar.proxy.refusal import Refusal
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.service.admin import urls
 from sidecar.service.admin.metrics import CONTENT_TYPE, LiveMetrics
+from sidecar.service.admin.pausing import Pausing
 from sidecar.service.admin.status import Status
 from sidecar.service.recorder import Recorder
 from sidecar.service.reload import Reloader
+
+T = TypeVar("T")
 
 # Whoever asks for the queue needs the rights of a reader, and is told the wait of a chat.
 _QUEUE_ROUTE = MODEL_ROUTES["/api/chat"]._replace(kind=Kind.READS)
@@ -33,6 +41,7 @@ class Endpoints:
     metrics: LiveMetrics
     recorder: Recorder
     reloader: Reloader
+    pausing: Pausing
     token_digest: str
     chores_status: Callable[[], Json]
 
@@ -41,10 +50,14 @@ class Endpoints:
             web.get("/sidecar/health", self._health),
             web.get("/sidecar/ready", self._ready),
             web.get("/sidecar/queue", self._queue),
-            web.get("/k/{key}/sidecar/queue", self._queue),
+            web.get(f"/{{prefix:{prefixes.AFTER_FIRST_SLASH}}}/sidecar/queue", self._queue),
             web.get("/metrics", self._scrape),
             web.get(urls.STATUS, self._for_admin(self._overview)),
             web.delete(urls.REQUESTS + "/{id}", self._for_admin(self._cancel)),
+            web.delete(urls.REQUESTS, self._for_admin(self._cancel_callers)),
+            web.get(urls.PAUSES, self._for_admin(self._pauses)),
+            web.put(urls.PAUSES, self._for_admin(self._pause)),
+            web.delete(urls.PAUSES, self._for_admin(self._resume)),
             web.post(urls.RELOAD, self._for_admin(self._reload)),
         ]
 
@@ -81,26 +94,56 @@ class Endpoints:
         if limit and not (limit.isdecimal() and len(limit) < 10):
             return _json({"error": "limit must be a whole number"}, 400)
         self.recorder.flush()
-        return _json(await self.status.overview(int(limit) if limit else None) | self.chores_status())
+        overview = await self.status.overview(int(limit) if limit else None, "fold" in http.query)
+        return _json(overview | {"pauses": await self.pausing.rows()} | self.chores_status())
 
     async def _cancel(self, http: web.Request) -> web.Response:
         if self.proxy.exchanges.cancel(http.match_info["id"]):
             return _json({"cancelled": http.match_info["id"]})
         return _json({"error": "no request has that id; it may have ended"}, 404)
 
+    async def _cancel_callers(self, http: web.Request) -> web.Response:
+        return _json({"cancelled": await self.proxy.exchanges.cancel_callers(_selection(http))})
+
+    async def _pauses(self, http: web.Request) -> web.Response:
+        return _json({"pauses": await self.pausing.rows(), "problem": self.pausing.problem})
+
+    async def _pause(self, http: web.Request) -> web.Response:
+        seconds = _parameter(http, "for", values.positive_duration) if "for" in http.query else inf
+        await self.pausing.pause(_selection(http), seconds)
+        return await self._pauses(http)
+
+    async def _resume(self, http: web.Request) -> web.Response:
+        return _json(await self.pausing.resume(_selection(http)) | {"problem": self.pausing.problem})
+
     async def _reload(self, http: web.Request) -> web.Response:
-        problem = await asyncio.shield(self.reloader.reload())  # a client that leaves must not stop it half-way
+        problem = await self.reloader.reload()
         return _json({"error": problem}, 409) if problem else _json({"status": "in force"})
 
     def _for_admin(self, handler: Handler) -> Handler:
         async def guarded(http: web.Request) -> web.StreamResponse:
-            return await handler(http) if self._is_admin(http) else _unauthorized()
+            if not self._is_admin(http):
+                return _unauthorized()
+            return await asyncio.shield(handler(http))  # a client that leaves must not stop it half-way
 
         return guarded
 
     def _is_admin(self, http: web.Request) -> bool:
         sent = http.headers.get("Authorization", "").rpartition(" ")[2]
         return compare_digest(digest(sent), self.token_digest)
+
+
+def _selection(http: web.Request) -> Selection:
+    text = _parameter(http, "caller", values.caller_pattern)
+    return Selection(text, "*" in text and "exact" not in http.query)
+
+
+def _parameter(http: web.Request, name: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(http.query.get(name, ""))
+    except ValueError as expected:
+        error = msgspec.json.encode({"error": f"{name}: expected {expected}"})
+        raise web.HTTPBadRequest(text=error.decode(), content_type="application/json") from None
 
 
 def _json(content: object, status: int = 200) -> web.Response:

@@ -2,19 +2,23 @@
 
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
 from sidecar import __version__
+from sidecar.core.policy import Account
 from sidecar.core.request import TicketId
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.text import Json
+from sidecar.proxy.calendar import next_midnight
 from sidecar.proxy.chores import in_slices
 from sidecar.proxy.exchange import Exchange, Submission
 from sidecar.proxy.handler import Proxy
 from sidecar.proxy.record import UNKNOWN_MODEL
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.service.admin.advice import advise
+from sidecar.service.admin.keyless import Keyless
 from sidecar.service.admin.queue_view import QueueView
 from sidecar.service.admin.recent_records import RecentRecords
 
@@ -32,7 +36,7 @@ class _Open(NamedTuple):
 
 
 class Status:
-    def __init__(self, driver: SchedulerDriver, proxy: Proxy, recent: RecentRecords) -> None:
+    def __init__(self, driver: SchedulerDriver, proxy: Proxy, recent: RecentRecords, keyless: Keyless) -> None:
         self._clock = driver.clock
         self._views = driver.views
         self._proxy = proxy
@@ -40,6 +44,7 @@ class Status:
         self._tickets = proxy.tickets
         self._health = proxy.health
         self._recent = recent
+        self._keyless = keyless
         self._queue_view = QueueView(driver)
         self._began = driver.clock()
         self._depths: deque[int] = deque(maxlen=HISTORY_SECONDS)
@@ -49,14 +54,17 @@ class Status:
         snapshot = self._views.snapshot(self._clock())
         self._depths.append(snapshot.waiting)
         line = f"{snapshot.running} running, {snapshot.waiting} waiting"
+        paused = [selection.text for selection, _ in self._tickets.pauses]
+        line += f"; paused: {', '.join(paused)}" if paused else ""
         return f"{line}; {snapshot.outage_cause}" if snapshot.outages else line
 
-    async def overview(self, limit: int | None) -> Json:
-        """`limit` shortens the lists that can be long."""
+    async def overview(self, limit: int | None, is_folded: bool = False) -> Json:
+        """`limit` shortens the lists that can be long. Folded, each caller's first waiting request stands for all."""
         buckets = await self._buckets(limit)
         requests = await self._open()
         callers = await self._callers(requests)
-        waiting = await self._waiting(requests, limit)
+        waiting = await self._waiting(requests, limit, is_folded)
+        quotas = await self._quotas(sorted(self._views.quota_accounts())[:limit])
         snapshot = self._views.snapshot(self._clock())
         models = [
             {"name": model.name, "slots": snapshot.slots_of(weights), "size": model.size, "sizeVram": model.size_vram}
@@ -81,12 +89,14 @@ class Status:
             "running": self._running(requests),
             "waiting": waiting,
             "buckets": buckets,
+            "quotas": quotas,
+            "withoutKey": self._keyless.rows()[:limit] if self._proxy.settings.auth.reads_keys else [],
         }
 
     async def own_queue(self, asker: Exchange) -> Json:
         """What one caller may know: the totals, and its own requests."""
         own = await self._open(asker.caller.id)
-        waiting = await self._waiting(own, None)
+        waiting = await self._waiting(own, None, is_folded=False)
         running = [row | {"position": 0, "estimatedWaitMs": 0} for row in self._running(own)]
         model = parse_model(asker.http.query.get("model", "")).name or self._busiest_model()
         kind = own[max(own)].exchange.info.kind if own else 0  # that of its latest request
@@ -95,7 +105,9 @@ class Status:
             "depth": snapshot.waiting,
             "running": snapshot.running,
             "estimatedWaitMs": _ms(self._tickets.forecast_for(asker, model, kind)),
+            "paused": self._tickets.pauses.holds(asker.caller),
             "requests": running + waiting,
+            "quotas": await self._quotas(self._tickets.quotas_of(asker.caller)),
         }
 
     async def _open(self, caller: str | None = None) -> dict[TicketId, _Open]:
@@ -115,7 +127,7 @@ class Status:
 
     def _advice(self) -> list[str]:
         recent = self._recent.of_last(ADVICE_SECONDS)
-        return advise(recent, self._tickets.rules.rate_limits, self._health.loaded, self._health.has_llama_server)
+        return advise(recent, self._proxy)
 
     def _busiest_model(self) -> str:
         asked = Counter(
@@ -129,18 +141,30 @@ class Status:
             attempt = self._views.attempt(ticket, self._clock())
             if attempt and ticket in requests:
                 times = {"runningMs": _ms(attempt.running_seconds), "expectedMs": _ms(attempt.expected_seconds)}
-                rows.append(self._row(requests[ticket]) | times | {"state": attempt.phase})
+                server = requests[ticket].submission.plan.server
+                where = {"state": attempt.phase, "server": server.url if server else None}
+                rows.append(self._row(requests[ticket]) | times | where)
         return rows
 
-    async def _waiting(self, requests: dict[TicketId, _Open], limit: int | None) -> list[Json]:
+    async def _waiting(self, requests: dict[TicketId, _Open], limit: int | None, is_folded: bool) -> list[Json]:
         rows: list[Json] = []
+        firsts: dict[str, Json] = {}  # by caller
         if limit == 0 or not any(map(self._views.is_waiting, requests)):
             return rows
         async for ticket, position, seconds, obstacle in self._queue_view.places(requests):
+            caller = requests[ticket].exchange.caller.name
+            if caller in firsts:
+                firsts[caller]["behind"] += 1
+                continue
+            if len(rows) == limit:
+                continue
             reason = f"{obstacle.reason} ({obstacle.rule})" if obstacle.rule else obstacle.reason
             place = {"position": position, "estimatedWaitMs": _ms(seconds), "reason": reason}
             rows.append(self._row(requests[ticket]) | place | {"sentAhead": obstacle.is_sent_ahead})
-            if len(rows) == limit:
+            if is_folded:
+                firsts[caller] = rows[-1]
+                firsts[caller]["behind"] = 0
+            elif len(rows) == limit:
                 break
         return rows
 
@@ -167,6 +191,17 @@ class Status:
                 refill = {"refillRate": bucket.rate, "lastRefill": _ms(bucket.updated + wall_clock_is_ahead)}
                 rows.append(account._asdict() | size | refill | {"held": bucket.held})
         return rows
+
+    async def _quotas(self, accounts: Iterable[Account]) -> list[Json]:
+        """Requests that wait count as used."""
+        resets = _ms(next_midnight().timestamp())
+        return [
+            quota.account._asdict()
+            | {"limit": round(quota.capacity), "used": round(quota.taken)}
+            | {"remaining": max(0, round(quota.capacity - quota.taken)), "resetsAt": resets}
+            async for account in in_slices(accounts)
+            if (quota := self._views.quota(account))
+        ]
 
     async def _callers(self, requests: dict[TicketId, _Open]) -> list[Json]:
         seconds: dict[str, float] = defaultdict(float)

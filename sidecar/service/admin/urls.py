@@ -3,3 +3,4 @@
 STATUS = "/api/v1/admin/rate-limit/status"
 RELOAD = "/api/v1/admin/reload"
 REQUESTS = "/api/v1/admin/requests"
+PAUSES = "/api/v1/admin/pauses"

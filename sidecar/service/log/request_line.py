@@ -1,6 +1,7 @@
 """The line that each request leaves in the log: its fields, and the same as a sentence."""
 
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
 from typing import Any
 
 import structlog
@@ -12,16 +13,19 @@ from sidecar.proxy.refusal import Outcome
 log = structlog.get_logger()
 
 EVENT = "request"
-_CAUSES = {
+_CAUSES = {  # in the order of Wait's fields, and then the load
     "wait_own_limit_ms": "own limit",
     "wait_own_requests_ms": "own requests",
     "wait_others_ms": "other callers",
     "wait_upstream_ms": "upstream",
+    "wait_operator_ms": "operator's pause",
     "wait_load_ms": "model load",
 }
 _NOTES = {
     "unloaded_by": "the model was unloaded by",
     "fallback_from": "instead of",
+    "fallback_url": "at",
+    "guarded": "a guard changed",
     "reloaded": "forced a reload:",
     "retries": "retries:",
     "interruptions": "interrupted:",
@@ -40,6 +44,12 @@ def log_request(record: Record) -> None:
         "outcome": record.outcome,
         "total_ms": round(record.seconds * 1000),
     }
+    if record.model:
+        fields["model"] = record.model
+    if record.unloads:
+        fields["unloaded"] = True
+    if record.guarded:
+        fields["guarded"] = "; ".join(record.guarded)
     if record.queue:
         _add_waits(fields, record.queue)
         _add_run(fields, record.queue)
@@ -61,14 +71,10 @@ def _add_waits(fields: Json, queue: QueueRecord) -> None:
     if queue.ticket.forecast is not None:
         fields["forecast_ms"] = round(queue.ticket.forecast * 1000)
     # Sums are rounded, not the parts, so that the parts add up to the whole.
-    up_to_own_limit = round(wait.own_limit * 1000)
-    up_to_own_requests = round((wait.own_limit + wait.own_requests) * 1000)
-    up_to_others = round((wait.own_limit + wait.own_requests + wait.other_callers) * 1000)
-    fields["wait_ms"] = round(wait.total * 1000)
-    fields["wait_own_limit_ms"] = up_to_own_limit
-    fields["wait_own_requests_ms"] = up_to_own_requests - up_to_own_limit
-    fields["wait_others_ms"] = up_to_others - up_to_own_requests
-    fields["wait_upstream_ms"] = fields["wait_ms"] - up_to_others
+    sums = [round(seconds * 1000) for seconds in accumulate(wait, initial=0.0)]
+    fields["wait_ms"] = sums[-1]
+    for name, (before, after) in zip(_CAUSES, pairwise(sums), strict=False):
+        fields[name] = after - before
     fields["wait_load_ms"] = round(queue.ticket.load_seconds * 1000)
 
 
@@ -85,6 +91,8 @@ def _add_run(fields: Json, queue: QueueRecord) -> None:
         fields["unloaded_by"] = queue.load_payer
     if queue.fallback_from:
         fields["fallback_from"] = queue.fallback_from
+    if queue.fallback_url:
+        fields["fallback_url"] = queue.fallback_url
     if queue.retries:
         fields["retries"] = queue.retries
     if ticket.interruptions:
@@ -101,12 +109,15 @@ def sentence(fields: Mapping[str, Any]) -> str:
         parts.append(fields["outcome"].replace("_", " "))
     if "prompt_tokens" in fields:
         about = "about " if fields["tokens_estimated"] else ""
-        parts.append(f"{about}{fields['prompt_tokens']}+{fields['output_tokens']} tokens in {_time(fields['gpu_ms'])}")
+        took = "" if "fallback_url" in fields else f" in {_time(fields['gpu_ms'])}"
+        parts.append(f"{about}{fields['prompt_tokens']}+{fields['output_tokens']} tokens{took}")
     if "wait_ms" in fields:
         causes = [f"{cause} {_time(fields[name])}" for name, cause in _CAUSES.items() if fields[name] >= _NOTICEABLE_MS]
         waited = _time(fields["wait_ms"] + fields["wait_load_ms"])
         parts.append(f"waited {waited} ({', '.join(causes)})" if causes else "no wait")
     parts += [f"{label} {fields[name]}" for name, label in _NOTES.items() if name in fields]
+    if "unloaded" in fields:
+        parts.append("unloaded the model")
     if "continued" in fields:
         parts.append("continued from the text so far")
     if "wasted_ms" in fields:

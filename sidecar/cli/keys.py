@@ -1,0 +1,166 @@
+"""`keys`: add, list and revoke keys in the configuration file, and put the change in force."""
+
+import fcntl
+import os
+import shlex
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from sidecar.cli import Failure, local, text
+from sidecar.cli.installer import paths
+from sidecar.cli.keygen import new_key
+from sidecar.config import values
+from sidecar.config.key_editor import with_keys
+from sidecar.config.load import ConfigError, load, read
+from sidecar.config.settings import Grant, Key, Settings
+from sidecar.protocol.text import escaped
+from sidecar.service.admin import urls
+from sidecar.service.files import replace_file
+
+T = TypeVar("T")
+
+# With no key listed anybody is served, so this takes the place of the last one. No key has this digest.
+NOBODY = Key(name="nobody", sha256="0" * 64)
+
+
+class _File(NamedTuple):
+    path: Path
+    service: local.Service | None  # that runs on it
+
+
+def run(arguments: Namespace) -> None:
+    file = _find(arguments.config)
+    try:
+        if arguments.action == "list":
+            _list(load(file.path))
+            return
+        with _locked(file.path):
+            (_add if arguments.action == "add" else _revoke)(file.path, load(file.path), arguments)
+    except ConfigError as error:
+        raise Failure(f"{error}\nNothing was changed.", 2) from None
+    _apply(file)
+
+
+def describe(grant: Grant) -> str:
+    parts = [
+        grant.priority is not None and grant.priority.name.lower(),
+        grant.weight and f"weight {grant.weight:g}",
+        grant.group and f"group {grant.group}",
+        grant.models is not None and f"only {', '.join(grant.models) or 'no model'}",
+        isinstance(grant, Key) and grant.forwards_users and "forwards users",
+        isinstance(grant, Key) and grant.manage_models and "manages models",
+    ]
+    return "; ".join(part for part in parts if isinstance(part, str))
+
+
+def _list(settings: Settings) -> None:
+    keys = [key for key in settings.auth.by_digest.values() if key != NOBODY]
+    rows = [[text.plain(key.name), text.plain(key.sha256[:8], "dim"), text.plain(describe(key))] for key in keys]
+    console = text.console()
+    console.print(*text.table(("NAME", "DIGEST", "SETTINGS"), rows, console) if rows else ["No keys."], sep="\n")
+    print("\nEvery caller needs a key." if settings.auth.needs_key else "\nCallers without a key are served.")
+
+
+def _add(path: Path, settings: Settings, arguments: Namespace) -> None:
+    secret, key = new_key(arguments.name)
+    namesakes = [other for other in settings.auth.keys if other.name == key.name]
+    if namesakes:  # a second key must not be a way round the first one's limits
+        key = replace(namesakes[-1], sha256=key.sha256)
+    key = _with_options(key, arguments)
+    if key.group and key.group not in (group.name for group in settings.rate_limiting.groups):
+        raise Failure(f"--group: no group is named {key.group}; add it to rateLimiting.groups in {path}", 2)
+    _write(path, (*(other for other in settings.auth.keys if other != NOBODY), key))
+    print(f"The key for {key.name}. It is stored nowhere, so pass it on now:\n\n  {secret}\n")
+    if namesakes:
+        revoke = f"ollama-sidecar keys revoke {shlex.quote(key.name)} --keep-newest"
+        print(f"The older key of that name goes on working until `{revoke}`.")
+    if settings.auth.required and not settings.auth.keys:
+        print("From now on every caller needs a key. To serve the others meanwhile, add this line to the file:")
+        print("\nauth: {required: false}\n")
+
+
+def _with_options(key: Key, flags: Namespace) -> Key:
+    models = [name.strip() for names in flags.models or () for name in names.split(",")]
+    return replace(
+        key,
+        priority=_parsed("--priority", values.priority, flags.priority) if flags.priority else key.priority,
+        weight=_parsed("--weight", values.positive, flags.weight) if flags.weight else key.weight,
+        group=_parsed("--group", values.name, flags.group) if flags.group else key.group,
+        models=tuple(_parsed("--models", values.model_pattern, name) for name in models) or key.models,
+        forwards_users=flags.forwards_users or key.forwards_users,
+        manage_models=flags.manage_models or key.manage_models,
+    )
+
+
+def _parsed(flag: str, parse: Callable[[str], T], typed: str) -> T:
+    try:
+        return parse(typed)
+    except ValueError as expected:
+        raise Failure(f"{flag}: expected {expected}", 2) from None
+
+
+def _revoke(path: Path, settings: Settings, arguments: Namespace) -> None:
+    named = [key for key in settings.auth.by_digest.values() if key.name == arguments.name and key != NOBODY]
+    if not named:
+        raise Failure("no key has that name; `ollama-sidecar keys list` shows the names")
+    revoked = named[:-1] if arguments.keep_newest else named
+    kept = tuple(key for key in settings.auth.keys if key not in revoked)
+    is_last = settings.auth.required and not kept
+    _write(path, (NOBODY,) if is_last else kept)
+    print(f"Revoked {text.counted(len(revoked), 'key')} of {escaped(arguments.name)}.")
+    if is_last:
+        print("It was the last one, so nobody is served until you add another or set auth.required: false.")
+
+
+def _find(config: Path | None) -> _File:
+    """The file that was named, or else the running sidecar's, or else the systemd service's."""
+    service = None
+    its_file = None
+    with suppress(Failure):
+        service, status = local.connect(config, 0)
+        its_file = Path(status["config"]) if status.get("config") else None
+    if service and not (config or its_file):
+        raise Failure("the sidecar runs without a file to keep keys in; write {} into one, and serve with --config")
+    path = config or its_file or paths.CONFIG
+    if not config and not path.exists():
+        raise Failure("found no running sidecar and no installed configuration; name the file with --config")
+    return _File(path, service if its_file and its_file.resolve() == path.resolve() else None)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Against another `keys`. The lock is on the folder, because the file is replaced."""
+    try:
+        folder = os.open(path.resolve().parent, os.O_RDONLY)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def _write(path: Path, keys: tuple[Key, ...]) -> None:
+    try:
+        replace_file(path.resolve(), with_keys(read(path).decode(), str(path), keys).encode())
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: save it as UTF-8 first") from None
+    except OSError as error:
+        mend = "; run it with sudo" if isinstance(error, PermissionError) else ""
+        raise ConfigError(f"{path}: cannot be written: {error.strerror}{mend}") from None
+
+
+def _apply(file: _File) -> None:
+    if not file.service:
+        print(f"Saved in {file.path}. A sidecar that runs on that file applies it within two seconds.")
+        return
+    try:
+        file.service.act("POST", urls.RELOAD)
+    except Failure as failure:
+        raise Failure(f"saved in {file.path}, but not in force: {failure}") from None
+    print(f"Saved in {file.path}, and in force.")
