@@ -72,7 +72,7 @@ def _first_cells(text: str, cells: int) -> str:
 def table(
     heads: Sequence[str], rows: Sequence[Sequence[Text]], console: Console, right: Container[int] = ()
 ) -> list[Text]:
-    """One line for the heads and one for each row. Where they do not fit, the widest columns are cut, but not the callers'."""
+    """A line for the heads and one for each row. To fit, the widest columns are cut, except that of callers."""
     grid = Table(box=None, pad_edge=False, header_style="bold dim")
     for index, head in enumerate(heads):
         grid.add_column(plain(head), justify="right" if index in right else "left", no_wrap=head == "CALLER")

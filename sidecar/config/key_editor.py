@@ -112,7 +112,8 @@ def _comments(lines: str) -> Iterator[str]:
 
 
 def _tree(text: str) -> Node:
-    root: Node = yaml.compose(text, yaml.SafeLoader)
+    root: Node | None = yaml.compose(text, yaml.SafeLoader)
+    assert root
     return root
 
 

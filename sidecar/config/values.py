@@ -99,7 +99,7 @@ def positive_duration(text: str) -> float:
 def rate(text: str) -> float:
     """In a second."""
     amount, slash, period = (part.strip() for part in text.partition("/"))
-    expected = "a number above zero, such as 0.5 (a second) or 10/min"
+    expected = "a rate above zero, such as 10/min, or 0.5 for so many a second"
     number = _number(amount, expected, lambda number: number > 0)
     seconds = _quantity(f"1{period}" if period.isalpha() else period, _PERIODS, expected) if slash else 1.0
     if not seconds or not 1e-9 <= number / seconds <= _LARGEST:

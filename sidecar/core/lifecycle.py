@@ -16,7 +16,7 @@ from sidecar.core.limits.bill import Bill
 from sidecar.core.limits.debtors import Debtors
 from sidecar.core.limits.quotas import Quotas
 from sidecar.core.limits.rate_limits import RateLimits
-from sidecar.core.request import OtherServer, Target, TicketId
+from sidecar.core.request import Target, TicketId
 from sidecar.core.snapshot import Denial, DenialReason, State, Wait
 from sidecar.core.ticket import WAITING, Ticket
 
@@ -49,8 +49,7 @@ class Lifecycle:
             self.move(ticket, State.SUSPENDED, now)
             return
         if not ticket.target.runner:
-            assert ticket.target.server
-            self._enter_elsewhere(ticket, ticket.target.server, now)
+            self._enter_elsewhere(ticket, now)
             return
         self._dispatcher.join(ticket, ticket.target.runner, now)
         start = self._dispatcher.chooser.choose_alone(ticket, now)
@@ -200,8 +199,9 @@ class Lifecycle:
             self.room.discard(ticket)
             self.deadlines.forget(ticket)
 
-    def _enter_elsewhere(self, ticket: Ticket, server: OtherServer, now: float) -> None:
-        if self.elsewhere.try_to_take(ticket, server):
+    def _enter_elsewhere(self, ticket: Ticket, now: float) -> None:
+        server = ticket.target.server
+        if not server or self.elsewhere.try_to_take(ticket, server):
             self._start_elsewhere(ticket, now)
         else:
             self.move(ticket, State.QUEUED_ELSEWHERE, now)

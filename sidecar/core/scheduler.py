@@ -117,6 +117,8 @@ class Scheduler:
         ticket = self._tickets[id]
         if ticket.state not in WAITING or ticket.has_begun or (request, target) == (ticket.request, ticket.target):
             return
+        if ticket.state in (State.SENT_AHEAD, State.BACKING_OFF) and request.priority is ticket.request.priority:
+            return  # it has passed its limits, and is about to run
         if ticket.attempt:
             self._lifecycle.recall(ticket, now)
         keeps_bill = ticket.has_paid_for(target)

@@ -3,8 +3,10 @@
 import re
 from urllib.parse import quote
 
+import pytest
 from rich.cells import cell_len
 
+from sidecar.cli.text import shortened
 from tests.support.process import command, user
 from tests.support.terminal import Terminal
 
@@ -33,14 +35,17 @@ async def test_top_shows_any_name_as_text_at_any_size(start, ollama):
     await sidecar.reaches(1, 46)
 
     with Terminal("top", env=sidecar.env) as terminal:
-        narrow = await terminal.shows("1 running, 46 waiting", "peak 46", "张伟", "研究开发", "SHARE", "q quits")
+        narrow = await terminal.shows(
+            "1 running, 46 waiting", "peak 46", "张伟", "研究", "nightly +39", "SHARE", "q quits"
+        )
         assert_aligned(narrow, 80)
         assert r"\x1b]2;owned" in narrow
+        assert "more" not in narrow.partition("SHARE")[0]
         assert r"\u202egnp" in narrow
         assert "[/x][red]" in narrow
 
         terminal.resize(160, 40)
-        wide = await terminal.shows("研究开发部的" * 4, "[/x][red]:smile:", "own requests", "\nq quits", " 20  ")
+        wide = await terminal.shows("研究开发部的" * 4, "[/x][red]:smile:", "own requests", "\nq quits")
         assert_aligned(wide, 160)
         assert "owned" not in terminal.title()
 
@@ -70,3 +75,41 @@ async def test_top_needs_a_terminal(tmp_path):
     code, _, err = await command("top", env={"STATE_DIRECTORY": str(tmp_path)})
     assert code == 2
     assert "use `status`" in err
+
+
+async def test_a_key_press_pauses_resumes_or_cancels_the_selected_caller_and_no_other(start, ollama):
+    sidecar, go = await start("queue: {slots: 1}"), ollama.block()
+    running = sidecar.send(headers=user("*"))
+    await sidecar.reaches(1, 0)
+    starred, other = sidecar.send(headers=user("*")), sidecar.send(headers=user("other"))
+    await sidecar.reaches(1, 2)
+
+    with Terminal("top", env=sidecar.env) as terminal:
+        await terminal.shows("q quits")
+        for key in ("Down", "Down", "Up", "p"):
+            terminal.press(key)
+        await terminal.shows("* <", "Paused: ", "operator's pause")
+        assert [row["reason"] for row in (await sidecar.status())["waiting"]] == ["other callers", "operator's pause"]
+        terminal.press("r")
+        await terminal.shows("Resumed")
+        terminal.press("c")
+        await terminal.shows("Press c again")
+        terminal.press("c")
+        await terminal.shows("Cancelled 2 requests")
+    go.set()
+    assert [(await request).status for request in (running, starred, other)] == [409, 409, 200]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["root@localhost/claude-cli", "root@localhost/curl", "batch@localhost/python-urllib"],
+        ["worker-17@localhost/python-urllib", "worker-18@localhost/python-urllib"],
+        [f"{'a' * 25}{digit}{'b' * 25}" for digit in range(3)],
+        ["研究开发部的研究开发部的张", "研究开发部的研究开发部的李"],
+    ],
+)
+def test_names_that_are_cut_still_differ(names):
+    short = shortened(names, 16).values()
+    assert len(set(short)) == len(names)
+    assert max(map(cell_len, short)) <= 16

@@ -108,7 +108,8 @@ def test_addresses_are_written_as_for_ollama_host(text, listen, url):
             "0.3",
             "0,3",
             6,
-            "rateLimiting.models[0].rate: expected a number above zero, such as 0.5, written with a decimal",
+            "rateLimiting.models[0].rate: expected a rate above zero, such as 10/min, or 0.5 for so many a second, "
+            "written with a decimal",
         ),
         ("0.3", "-1", 6, "expected a number above zero"),
         ("0.3", ".nan", 6, "expected a number above zero"),

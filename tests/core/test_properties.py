@@ -32,6 +32,8 @@ async def test_every_request_ends_is_charged_for_what_ran_and_leaves_nothing_beh
     assert world.snapshot.breaker == "closed"
     for leftovers in (scheduler._tickets, dispatcher.gpu.models, dispatcher.orders._in_use, dispatcher.holds._totals):
         assert not leftovers
+    assert not scheduler._lifecycle.elsewhere._holders
+    assert not scheduler._lifecycle.elsewhere._wanted
     assert sum(views.bucket(account, now()).held for account in views.bucket_accounts()) == 0
     assert sum(views.quota_count(account).pending for account in views.quota_accounts()) == 0
 

@@ -33,7 +33,7 @@ async def test_requests_are_held_in_order_through_a_restart(start, ollama):
         await sidecar.reaches(1, index)
     await ollama.down()
     await sidecar.logged("circuit breaker open")
-    assert [(await sidecar.http.get(path)).status for path in ("/api/tags", "/sidecar/ready")] == [502, 503]
+    assert [(await sidecar.http.get(path)).status for path in ("/api/ps", "/sidecar/ready")] == [502, 503]
     assert (await sidecar.status())["upstream"]["breaker"] != "closed"
     assert await sidecar.metric("sidecar_breaker_open") == 1
 

@@ -68,7 +68,7 @@ async def test_a_caller_that_forces_reloads_is_named_in_the_log_and_the_advice(s
 
     (said,) = await advice(sidecar)
     assert said.startswith("aider forced 2 reloads of qwen3:32b by asking for num_ctx=32768")
-    assert "Try num_ctx=8192" in said
+    assert said.endswith('guards: [{model: "qwen3:32b", numCtx: 8192}]')
     await until(lambda: len(sidecar.lines(outcome="ok")) == 6)
     reloads = [(line["caller"], line["reloaded"]) for line in sidecar.lines() if "reloaded" in line]
     assert reloads == [(name, f"qwen3:32b num_ctx={context}") for name, context in (odd, usual, odd, usual)]
@@ -124,3 +124,31 @@ async def test_the_margin_of_vram_is_blamed_only_where_it_would_be_enough(start,
     (said,) = await until(lambda: advice(sidecar))
     assert "OLLAMA_KV_CACHE_TYPE=q8_0" in said
     assert ("LLAMA_ARG_FIT_TARGET=256" in said) == is_margin
+
+
+async def test_a_new_num_ctx_each_time_and_keep_alive_0_are_named_with_lines_that_end_them(start, ollama):
+    sidecar = await start("queue: {slots: 1}")
+    ollama.engine.profile.load_seconds = 0.05
+
+    async def make_trouble():
+        for context in (1000, 2000, 3000):
+            await sidecar.post(chat(num_ctx=context), headers=user("sizer"))
+            await sidecar.post(chat(num_ctx=8192) | {"keep_alive": 0}, headers=user("bob"))
+            await sidecar.post(chat(num_ctx=8192), headers=user("alice"))
+
+    await make_trouble()
+    sizer, bob = await advice(sidecar)
+    assert sizer.startswith("sizer forced 2 reloads of qwen3:32b by asking for num_ctx=2000, num_ctx=3000")
+    assert re.match(r"bob forced \d reloads of qwen3:32b by unloading it", bob)
+    await sidecar.reconfigure("\n".join(said[said.index("guards:") :] for said in (sizer, bob)))
+    loads = ollama.engine.loads
+    await make_trouble()
+    assert ollama.engine.loads == loads
+    assert await advice(sidecar) == []
+
+
+async def test_a_model_that_does_not_exist_is_pointed_out(start):
+    sidecar = await start('rateLimiting: {models: [{name: "qwen3:23b", rate: 1}]}\nguards: {model: "qwen*", numCtx: 9}')
+    assert await until(lambda: advice(sidecar)) == [
+        "The configuration names qwen3:23b, and the upstream has no such model. Did you mean qwen3:32b?"
+    ]

@@ -88,13 +88,13 @@ async def test_a_unix_users_name_is_looked_up_once_and_off_the_loop(monkeypatch)
     assert len(look_up.threads) == 1
 
 
-async def test_large_bodies_are_worked_on_off_the_loop_and_one_at_a_time_even_if_a_client_leaves(monkeypatch):
-    monkeypatch.setattr(body, "with_model", rewrite := Blocking(b"rewritten"))
-    bodies, large = body.Bodies(), SimpleNamespace(body=bytes(body.LARGE_BODY + 1))
-    first = asyncio.create_task(bodies.for_model(large, "b"))
+async def test_large_bodies_are_worked_on_off_the_loop_and_one_at_a_time_even_if_a_client_leaves():
+    rewrite = Blocking(b"rewritten")
+    bodies, large = body.Bodies(), SimpleNamespace(body=bytes(body.LARGE_BODY + 1), submission=True)
+    first = asyncio.create_task(bodies.work_on(large, rewrite))
     await until(lambda: rewrite.threads)
     first.cancel()
-    second = asyncio.create_task(bodies.for_model(large, "b"))
+    second = asyncio.create_task(bodies.work_on(large, rewrite))
     await asyncio.sleep(0)
     rewrite.go.set()
     assert await second == b"rewritten"

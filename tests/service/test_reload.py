@@ -73,7 +73,7 @@ async def test_a_setting_that_needs_a_restart_says_so_and_the_rest_applies(start
     assert (await sidecar.post()).headers["X-RateLimit-Limit"] == "4"
 
 
-async def test_a_revoked_key_loses_its_waiting_requests_and_keys_never_turn_off(start, ollama):
+async def test_a_revoked_key_loses_its_waiting_requests_and_keys_never_turn_off_by_accident(start, ollama):
     sidecar, go = await start(with_keys("alice", "bob")), ollama.block()
     running = sidecar.send(headers=bearer("alice-secret"))
     await sidecar.reaches(1, 0)
@@ -84,11 +84,11 @@ async def test_a_revoked_key_loses_its_waiting_requests_and_keys_never_turn_off(
     assert (await revoked).status == 401
     assert "revoked" in await (await revoked).text()
     sidecar.config.write_text(with_keys())
-    assert "takes a restart" in (await sidecar.logged("was not applied"))["problem"]
+    assert "it lists no keys" in (await sidecar.logged("was not applied"))["problem"]
     assert (await sidecar.post()).status == 401
     code, _, error = await command("reload", env=sidecar.env)
     assert code == 2
-    assert "takes a restart" in error
+    assert "auth.required: false" in error
     sidecar.config.write_text(with_keys("bob", "carol"))
     assert (await command("reload", env=sidecar.env))[0] == 0
     assert (await sidecar.http.get("/api/tags", headers=bearer("carol-secret"))).status == 200

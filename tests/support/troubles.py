@@ -3,9 +3,9 @@
 import asyncio
 import random
 
-from sidecar.core.request import Priority
 from sidecar.core.snapshot import State
 from sidecar.core.ticket import WAITING
+from sidecar.proxy.pauses import Selection
 from sidecar.simulation.engine import DEFAULT_RAM_TOKENS, Profile
 from sidecar.simulation.ollama import EMBEDDER
 from tests.support.world import PRIORITIES, Gpu, World
@@ -28,7 +28,10 @@ def invariants(scheduler):
     assert len(lifecycle.room) == len(set(waiting) - lifecycle.proofs)
     assert len(lifecycle.room) <= scheduler._policy.capacity or any(ticket.has_begun for ticket in waiting)
     assert lifecycle.room.bytes == sum(ticket.request.size for ticket in waiting)
-    assert not any(ticket.request.priority is Priority.INTERACTIVE for ticket in tickets if ticket.interruptions)
+    assert not any(ticket.is_suspended for ticket in waiting if ticket.state not in (State.SUSPENDED, State.HELD))
+    assert all(ticket.is_suspended for ticket in waiting if ticket.state is State.SUSPENDED)
+    elsewhere = [ticket.target.server for ticket in tickets if ticket.state is State.RUNNING and ticket.target.server]
+    assert len(elsewhere) <= 2
     for weights, model in gpu.models.items():
         assert 0 < model.clock.workers == len(gpu.working(weights))
 
@@ -44,9 +47,14 @@ def random_settings(dice):
             "capacity": dice.choice([20, 100]),
             "maxWait": dice.choice([None, None, 100]),
         },
-        "rateLimiting": {"global": limits, "models": [{"name": "b", "rate": 1, "requestsPerDay": 40}]},
+        "rateLimiting": {
+            "global": limits,
+            "models": [{"name": "b", "rate": 1, "requestsPerDay": 40}],
+            "groups": [{"name": "slow", "rate": 0.2}],
+        },
         "upstream": {"retries": dice.choice([0, 3]), "outageWait": dice.choice([0, 20, 60])},
-        "fallbacks": dice.choice([[], [fallback], [fallback | {"url": "http://other:80"}]]),
+        "fallbacks": dice.choice([[], [fallback], [fallback | {"url": "http://other:80", "slots": 2}]]),
+        "callers": dice.choice([[], [{"match": "*1", "group": "slow"}], [{"match": "*2", "models": ["a", EMBEDDER]}]]),
     }
 
 
@@ -71,11 +79,11 @@ async def random_caller(world, name, dice):
 
 
 async def random_trouble(world, other, dice):
-    """Failures, outages, reloads and an operator who cancels."""
+    """Failures, outages, reloads and an operator who cancels and pauses."""
     while True:
         await asyncio.sleep(dice.expovariate(1 / 15))
         gpu = dice.choice([world.gpu, world.gpu, other])
-        match dice.choice(["fail", "fail", "outage", "reload", "cancel", "calm", "calm"]):
+        match dice.choice(["fail", "fail", "outage", "reload", "cancel", "pause", "calm", "calm"]):
             case "fail":
                 failures = [dice.choice([503, 429, 500, "drop"]), *[None] * dice.choice([0, 3])]
                 gpu.fail = lambda job, failures=failures: dice.choice(failures)
@@ -87,6 +95,9 @@ async def random_trouble(world, other, dice):
                 await world.reconfigure(**random_settings(dice))
             case "cancel":
                 world.proxy.exchanges.cancel(str(dice.randrange(len(world.results) + 1)))
+            case "pause":
+                callers = Selection(dice.choice(["*", "*/caller0", "*/caller1"]))
+                await world.proxy.exchanges.pause(callers, dice.choice([0.1, 5, 100]))
             case "calm":
                 gpu.fail = lambda job: None
 
