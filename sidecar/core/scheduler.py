@@ -33,7 +33,7 @@ class Scheduler:
         self._quotas = Quotas()
         self._dispatcher = dispatcher = Dispatcher()
         self._lifecycle = Lifecycle(dispatcher, self._rate_limits, self._quotas)
-        self._suspensions = Suspensions(self._lifecycle)
+        self._suspensions = Suspensions(self._lifecycle, dispatcher.gpu)
         self._tickets = self._lifecycle.tickets
         self._reports_wanted: tuple[TicketId, ...] = ()
         self._ids = map(TicketId, count(1))

@@ -5,6 +5,7 @@ One that waits is set aside at once. One that runs is paused if it is a stream t
 
 from math import inf
 
+from sidecar.core.gpu.occupancy import Gpu
 from sidecar.core.gpu.spares import SILENCE_SECONDS
 from sidecar.core.lifecycle import Lifecycle
 from sidecar.core.request import TicketId
@@ -13,13 +14,14 @@ from sidecar.core.ticket import Ticket
 
 
 class Suspensions:
-    def __init__(self, lifecycle: Lifecycle) -> None:
+    def __init__(self, lifecycle: Lifecycle, gpu: Gpu) -> None:
         self.running: dict[Ticket, None] = {}  # suspended, and not yet stopped
         self._lifecycle = lifecycle
+        self._gpu = gpu
 
     def suspend(self, ticket: Ticket, now: float) -> None:
         ticket.is_suspended = True
-        if ticket.state is State.RUNNING:
+        if self._may_be_running(ticket):
             self.running[ticket] = None
         elif ticket.state is State.SENT_AHEAD:
             self._lifecycle.recall(ticket, now)
@@ -37,8 +39,10 @@ class Suspensions:
         unreported = []
         for ticket in list(self.running):
             attempt = ticket.attempt
-            if ticket.state is not State.RUNNING or not attempt:
+            if not attempt or not self._may_be_running(ticket):
                 del self.running[ticket]
+                if ticket.state is State.SENT_AHEAD:
+                    self._lifecycle.recall(ticket, now)
             elif attempt.is_delivering and attempt.report.at < now:
                 unreported.append(ticket.id)
             elif attempt.is_delivering and attempt.report.unsent_seconds < inf:
@@ -48,3 +52,7 @@ class Suspensions:
 
     def look_again_at(self, now: float) -> float:
         return now + SILENCE_SECONDS if self.running else inf
+
+    def _may_be_running(self, ticket: Ticket) -> bool:
+        is_unseen = ticket.state is State.SENT_AHEAD and not self._gpu.is_full(ticket.entry.runner.weights)
+        return is_unseen or ticket.state is State.RUNNING

@@ -90,7 +90,7 @@ def _in_authorization(header: str) -> str:
     scheme, _, value = header.partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):
-            return base64.b64decode(value).decode(errors="replace").partition(":")[2]
+            return base64.b64decode(value.strip(), validate=True).decode(errors="replace").partition(":")[2]
         return value
     return value if scheme.lower() == "bearer" else ""
 

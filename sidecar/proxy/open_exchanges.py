@@ -93,10 +93,12 @@ class OpenExchanges:
         for exchange in exchanges:
             exchange.settings = settings
         async for exchange in in_slices(exchanges):
+            old_rights = exchange.caller.rights
             exchange.caller = exchange.caller.under(settings)
             self._refuse_if_no_longer_allowed(exchange)
-            if exchange.submission:
-                self._tickets.revise(exchange, exchange.submission)
+            submission = exchange.submission
+            if submission and (exchange.caller.rights != old_rights or self._tickets.is_held_by_limit(submission)):
+                self._tickets.revise(exchange, submission)
 
     async def drain(self, seconds: float) -> None:
         """Turn away those who wait, and give the answers under way so long to finish."""
@@ -130,7 +132,7 @@ class OpenExchanges:
             return False
         ticket = exchange.submission.ticket
         views = self._driver.views
-        return views.is_waiting(ticket) and not views.may_be_running(ticket) and not views.has_begun(ticket)
+        return views.is_surely_waiting(ticket) and not views.has_begun(ticket)
 
 
 def _cancelled() -> Refusal:

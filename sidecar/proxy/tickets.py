@@ -161,6 +161,9 @@ class Tickets:
             return not info.only_unloads and (not is_loaded or self.pauses.holds(exchange.caller))
         return not info.is_cloud and not (info.is_plain and self._catalog.is_remote(info.model))
 
+    def is_held_by_limit(self, submission: Submission) -> bool:
+        return self._views.state(submission.ticket) in (State.HELD, State.IN_DEBT)
+
     def view(self, submission: Submission) -> TicketView:
         return (
             submission.receipt.ticket

@@ -22,7 +22,7 @@ FILES = {
     "flow list": f"auth: {{keys: [{ALICE}, {BOB},]}} # one\n",
     "flow list in lines": f"auth:\n  keys: [\n    {ALICE}, # one\n    {BOB} # two\n  ]\n",
     "unindented": f"auth:\n  keys:\n  - {ALICE} # one\n  # two\n  - {BOB}\n# three\n",
-    "block": f"auth:\n  keys:\n    - name: al-ice # one\n      sha256: {'a' * 64}\n      models:\n       - a\n    # two\n",
+    "block": f"auth:\n  keys:\n  - name: al-ice # one\n    sha256: {'a' * 64}\n    models:\n     - a\n  # two\n",
     "twice": f"auth:\n  keys:\n    - {ALICE}\n# 张伟\nauth:\n  keys:\n    - {BOB}\n    - {ALICE}\n",
     "windows": f"\ufeffauth:\r\n  keys:\r\n    - {ALICE} # one\r\n",
 }

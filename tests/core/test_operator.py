@@ -90,7 +90,7 @@ async def test_a_reload_refuses_the_waiting_requests_for_a_model_that_it_takes_a
     world = World(check=invariants, auth=PLAIN_KEY, queue={"slots": 1})
     flood = world.flood("night", 5, 300)
     await asyncio.sleep(1)
-    await world.reconfigure(auth=PLAIN_KEY, callers=[{"match": "team", "models": ["b"]}])
+    await world.reconfigure(auth=PLAIN_KEY, queue={"slots": 1}, callers=[{"match": "team", "models": ["b"]}])
     assert [result.status for result in await flood] == [200, 403, 403, 403, 403]
 
 

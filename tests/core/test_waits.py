@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from sidecar.config.settings import Settings
+from sidecar.core.snapshot import Wait
 from sidecar.simulation.engine import Profile
 from sidecar.simulation.ollama import EMBEDDER
 from tests.support.virtual import virtual
@@ -28,7 +29,7 @@ async def test_a_run_that_gave_way_is_not_called_waiting_and_does_not_count_towa
     job = await job
 
     assert job.status == 200
-    assert job.ticket.wait == about((0, 0, 1, 0))
+    assert job.ticket.wait == about(Wait(other_callers=1))
     assert int(job.headers["X-Queue-Wait-Ms"]) == pytest.approx(1000, abs=20)
     assert job.ticket.wasted_seconds == about(5)
 
@@ -71,7 +72,7 @@ async def test_a_lower_max_wait_reaches_those_who_wait_already():
 @virtual
 async def test_a_lone_caller_waits_for_nobody_else(queue):
     for result in await loaded(queue=queue).flood("alone", 20):
-        assert result.ticket.wait == about((0, result.wait, 0, 0))
+        assert result.ticket.wait == about(Wait(own_requests=result.wait))
 
 
 @virtual
@@ -80,7 +81,7 @@ async def test_a_wait_is_split_between_own_requests_and_other_callers_by_who_had
     await asyncio.gather(world.flood("alice", 10, 70), world.flood("bob", 40, 35))
     for result in world.results:
         own, other = ("alice", "bob") if result.caller == "alice" else ("bob", "alice")
-        expected = (0, world.gpu_seconds(own, result.sent), world.gpu_seconds(other, result.sent), 0)
+        expected = (0, world.gpu_seconds(own, result.sent), world.gpu_seconds(other, result.sent), 0, 0)
         assert result.ticket.wait == about(expected)
 
 

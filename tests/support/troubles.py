@@ -28,7 +28,9 @@ def invariants(scheduler):
     assert len(lifecycle.room) == len(set(waiting) - lifecycle.proofs)
     assert len(lifecycle.room) <= scheduler._policy.capacity or any(ticket.has_begun for ticket in waiting)
     assert lifecycle.room.bytes == sum(ticket.request.size for ticket in waiting)
-    assert not any(ticket.is_suspended for ticket in waiting if ticket.state not in (State.SUSPENDED, State.HELD))
+    assert not any(ticket.is_suspended for ticket in queued)
+    spares = [ticket for ticket in waiting if ticket.is_suspended and ticket.state is State.SENT_AHEAD]
+    assert all(ticket in scheduler._suspensions.running for ticket in spares)
     assert all(ticket.is_suspended for ticket in waiting if ticket.state is State.SUSPENDED)
     elsewhere = [ticket.target.server for ticket in tickets if ticket.state is State.RUNNING and ticket.target.server]
     assert len(elsewhere) <= 2

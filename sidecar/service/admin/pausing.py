@@ -68,7 +68,7 @@ class Pausing:
         async for exchange in in_slices(list(self._proxy.exchanges)):
             submission = exchange.submission
             if submission and not submission.receipt and selection.has(exchange.caller):
-                is_waiting = self._views.is_waiting(submission.ticket)
+                is_waiting = self._views.is_surely_waiting(submission.ticket)
                 waiting += is_waiting
                 running += not is_waiting
         seconds_left = round(max(0.0, end - self._clock())) if end < inf else None
