@@ -17,7 +17,7 @@ from sidecar.core.limits.quotas import Quotas
 from sidecar.core.limits.rate_limits import RateLimits
 from sidecar.core.policy import Account, Policy
 from sidecar.core.request import Request, Target, TicketId, Usage
-from sidecar.core.snapshot import Denial, DenialReason, LimitChanges, QuotaCount, State, Step, TicketView
+from sidecar.core.snapshot import Denial, DenialReason, LimitChanges, QuotaCount, Seniority, State, Step, TicketView
 from sidecar.core.suspensions import Suspensions
 from sidecar.core.ticket import WAITING, Report, Ticket
 from sidecar.core.views import Views
@@ -52,12 +52,18 @@ class Scheduler:
 
     # What happens to a request
 
-    def submit(self, request: Request, target: Target, now: float, is_suspended: bool = False) -> TicketId:
-        id = next(self._ids)
+    def submit(
+        self, request: Request, target: Target, now: float, is_suspended: bool = False, earned: Seniority | None = None
+    ) -> TicketId:
+        id = earned.ticket if earned else next(self._ids)
         bill = Bill(id, target, self.views.tokens(request, target))
         ticket = Ticket(id, request, len(self._lifecycle.room), target, bill, now, is_suspended=is_suspended)
         self._tickets[id] = ticket
-        self._admit_or_deny(ticket, now)
+        if earned:  # it was let in once, so a bucket may hold it but not refuse it
+            ticket.wait = earned.wait
+            self._lifecycle.admit(ticket, now)
+        else:
+            self._admit_or_deny(ticket, now)
         if request.is_proof:
             self._lifecycle.proofs.add(ticket)
         elif ticket.state in WAITING:

@@ -49,7 +49,7 @@ class Wait(NamedTuple):
     own_requests: float = 0.0
     other_callers: float = 0.0
     upstream: float = 0.0  # an outage, or the pause before a retry
-    operator: float = 0.0  # who had paused its caller
+    operator: float = 0.0  # who had paused its caller, or was restarting the sidecar
 
     @property
     def total(self) -> float:
@@ -57,6 +57,13 @@ class Wait(NamedTuple):
 
     def plus(self, more: "Wait") -> "Wait":
         return Wait(self[0] + more[0], self[1] + more[1], self[2] + more[2], self[3] + more[3], self[4] + more[4])
+
+
+class Seniority(NamedTuple):
+    """What a request has earned before it was submitted: in an earlier process, or before its client sent it again."""
+
+    ticket: TicketId  # that no other ticket has now
+    wait: Wait = Wait()
 
 
 class DenialReason(Enum):

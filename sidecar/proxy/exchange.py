@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from sidecar.config.settings import Settings
 from sidecar.core.request import Request, TicketId, Usage
-from sidecar.core.snapshot import TicketView
+from sidecar.core.snapshot import Seniority, TicketView
 from sidecar.protocol.fields import Body
 from sidecar.protocol.meter import Meter
 from sidecar.protocol.peek import Options, RequestInfo
@@ -82,6 +82,11 @@ class Exchange(Struct, eq=False):
     info: RequestInfo = RequestInfo()
     was_decompressed: bool = False
     guarded: tuple[str, ...] = ()  # what guards have changed
+
+    # Of a restart.
+    seniority: Seniority | None = None  # that it earned in the last process
+    is_set_aside: bool = False  # for the next process, so it does not start in this one
+    is_handed_over: bool = False  # so the next process writes its record
 
     submission: Submission | None = None  # written by tickets.py
     attempt: Attempt = field(default_factory=Attempt)  # the latest; the handler replaces it

@@ -15,12 +15,14 @@ from sidecar.protocol.routes import Kind, Route, classify
 from sidecar.proxy.attempt import Attempt
 from sidecar.proxy.chores import keep_running
 from sidecar.proxy.continuing.proofs import Proofs
+from sidecar.proxy.drain import Drain
 from sidecar.proxy.exchange import Ending, Exchange, Submission
 from sidecar.proxy.inbound.access import Access
 from sidecar.proxy.inbound.body import Bodies
 from sidecar.proxy.inbound.guards import Guards
 from sidecar.proxy.inbound.identity import Identifier
 from sidecar.proxy.inbound.model_access import check_models
+from sidecar.proxy.inheritance import Inheritances
 from sidecar.proxy.listings import Listings, needs_filter
 from sidecar.proxy.open_exchanges import OpenExchanges
 from sidecar.proxy.outbound.keepalive import KeepAlive
@@ -28,7 +30,7 @@ from sidecar.proxy.outbound.relay import Relay
 from sidecar.proxy.outbound.replies import Replies
 from sidecar.proxy.plan import Retry
 from sidecar.proxy.record import Record, record_of
-from sidecar.proxy.refusal import Outcome, Refusal, shutting_down
+from sidecar.proxy.refusal import Outcome, Refusal
 from sidecar.proxy.scheduler_driver import Recalled, SchedulerDriver
 from sidecar.proxy.sender import Sender
 from sidecar.proxy.tickets import ReserveQuotas, Tickets
@@ -62,6 +64,8 @@ class Proxy:
         self._listings = Listings(upstream, self.catalog)
         self.tickets = Tickets(settings, driver, self.catalog, self._guards, reserve_quotas)
         self.exchanges = OpenExchanges(driver, self.tickets)
+        self.drain = Drain(self.exchanges, self.tickets, driver.clock)
+        self.inheritances = Inheritances()
         self._identifier = Identifier()
         self.access = Access(upstream, driver.clock)
         self._sender = Sender(session, upstream, self.health, driver, self.tickets, self._bodies, self._guards)
@@ -71,6 +75,7 @@ class Proxy:
 
     async def handle(self, http: web.Request) -> web.StreamResponse:
         exchange = await self.identify(http)
+        await self.inheritances.restore(exchange)
         unique_id = self.exchanges.add(exchange)
         try:
             with exchange.abort:
@@ -82,8 +87,6 @@ class Proxy:
                     await self._guards.apply(exchange)
                 if not self.tickets.is_needed(exchange):
                     return await self._pass_on(exchange)
-                if self.exchanges.is_draining:
-                    raise shutting_down()
                 submission = await self.tickets.submit(exchange)
                 try:
                     return await self._make_attempts(exchange, submission)
@@ -101,7 +104,8 @@ class Proxy:
             exchange.reply.continuation = None
             self.exchanges.remove(unique_id)
             model_exists = bool(exchange.submission and self.catalog.exists(exchange.submission.plan.model))
-            self._on_record(record_of(exchange, model_exists, self._clock()))
+            if not exchange.is_handed_over:
+                self._on_record(record_of(exchange, model_exists, self._clock()))
 
     async def _make_attempts(self, exchange: Exchange, submission: Submission) -> web.StreamResponse:
         """A retry, a pause and a fallback are all one thing: the attempt is given up, and the loop makes another."""

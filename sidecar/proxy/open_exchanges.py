@@ -1,4 +1,4 @@
-"""The exchanges under way, and what can be done to them from outside: cancel, pause, reload and drain."""
+"""The exchanges under way, and what can be done to them from outside: cancel, pause and reload."""
 
 import asyncio
 from collections.abc import Iterator
@@ -13,23 +13,19 @@ from sidecar.proxy.chores import event_or_timeout, in_slices
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.inbound.model_access import forbidden_model
 from sidecar.proxy.pauses import EVERYBODY, Selection
-from sidecar.proxy.refusal import Outcome, Refusal, shutting_down
+from sidecar.proxy.refusal import Outcome, Refusal
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.tickets import Tickets
 
 log = structlog.get_logger()
 
-DRAIN_POLL_SECONDS = 0.05
-
 
 class OpenExchanges:
     def __init__(self, driver: SchedulerDriver, tickets: Tickets) -> None:
-        self.is_draining = False
         self._driver = driver
         self._tickets = tickets
         self._by_unique_id: dict[str, Exchange] = {}  # as they arrived
         self._repeats = count(2)
-        self._drain_deadline = inf
         self._has_new_pause = asyncio.Event()
 
     def __len__(self) -> int:
@@ -69,13 +65,13 @@ class OpenExchanges:
         self._has_new_pause.set()
         length = {"seconds": round(seconds)} if seconds < inf else {}
         log.warning("paused: requests are held", callers=_shown(selection), **length)
-        await self._follow_pauses(list(self)[::-1])
+        await self.follow_pauses(newest_first=True)
 
     async def resume(self, selections: list[Selection]) -> None:
         for selection in selections:
             self._tickets.pauses.remove(selection)
             log.info("resumed: requests are no longer held", callers=_shown(selection))
-        await self._follow_pauses(list(self))
+        await self.follow_pauses(newest_first=False)
 
     async def end_pauses_in_time(self) -> None:
         pauses = self._tickets.pauses
@@ -100,24 +96,12 @@ class OpenExchanges:
             if submission and (exchange.caller.rights != old_rights or self._tickets.is_held_by_limit(submission)):
                 self._tickets.revise(exchange, submission)
 
-    async def drain(self, seconds: float) -> None:
-        """Turn away those who wait, and give the answers under way so long to finish."""
-        self.is_draining = True
-        self._drain_deadline = min(self._drain_deadline, self._driver.clock() + seconds)
-        while self._by_unique_id:
-            is_too_late = self._driver.clock() >= self._drain_deadline
-            for exchange in self:
-                if is_too_late or self._is_waiting(exchange):
-                    exchange.abort.throw(shutting_down())
-            await asyncio.sleep(DRAIN_POLL_SECONDS)
-
-    def hurry(self) -> None:
-        self._drain_deadline = 0.0
-
-    async def _follow_pauses(self, exchanges: list[Exchange]) -> None:
-        async for exchange in in_slices(exchanges):
-            if exchange.submission:
-                self._tickets.follow_pauses(exchange, exchange.submission)
+    async def follow_pauses(self, newest_first: bool) -> None:
+        """In whichever order lets none start out of turn: the newest are the first to be held, and the last let go."""
+        queued = [(exchange, exchange.submission) for exchange in self if exchange.submission]
+        queued.sort(key=lambda pair: pair[1].ticket, reverse=newest_first)
+        async for exchange, submission in in_slices(queued):
+            self._tickets.follow_pauses(exchange, submission)
 
     def _refuse_if_no_longer_allowed(self, exchange: Exchange) -> None:
         is_arriving = exchange.route.runs_model and not exchange.submission

@@ -27,6 +27,7 @@ EVERYBODY = Selection("*")
 
 class Pauses:
     def __init__(self) -> None:
+        self.holds_everybody = False  # for a moment, and not at an operator's wish
         self._ends: dict[Selection, float] = {}
 
     def __iter__(self) -> Iterator[tuple[Selection, float]]:
@@ -41,7 +42,7 @@ class Pauses:
         return min(self._ends.values(), default=inf)
 
     def holds(self, caller: Caller) -> bool:
-        return bool(self._ends) and any(selection.has(caller) for selection in self._ends)
+        return self.holds_everybody or (bool(self._ends) and any(selection.has(caller) for selection in self._ends))
 
     def add(self, selection: Selection, end: float) -> None:
         self._ends[selection] = end

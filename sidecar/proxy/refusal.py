@@ -81,4 +81,4 @@ def _wording(denial: Denial) -> tuple[int, Outcome, str, float]:
 
 
 def shutting_down() -> Refusal:
-    return Refusal(503, Outcome.SHUTDOWN, "the sidecar is restarting; try again in a moment", 1.0)
+    return Refusal(503, Outcome.SHUTDOWN, "the sidecar is restarting; try again in a moment", 5.0)

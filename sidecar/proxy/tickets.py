@@ -8,9 +8,10 @@ from sidecar.config.rules import Rulebook, policy_for
 from sidecar.config.settings import Settings
 from sidecar.core.policy import Account
 from sidecar.core.request import Request, Target, Usage
-from sidecar.core.snapshot import State, TicketView
+from sidecar.core.snapshot import Seniority, State, TicketView
 from sidecar.protocol.peek import Options
 from sidecar.protocol.routes import Kind
+from sidecar.proxy.abandoned_places import AbandonedPlaces
 from sidecar.proxy.caller import Caller, revoked_key
 from sidecar.proxy.exchange import Exchange, Receipt, Submission
 from sidecar.proxy.inbound.guards import Guards
@@ -36,6 +37,8 @@ class Tickets:
     ) -> None:
         self.rules = Rulebook(settings.rate_limiting)
         self.pauses = Pauses()
+        self.sets_aside: Callable[[Exchange], bool] | None = None  # once the process is stopping
+        self._abandoned = AbandonedPlaces()
         self._guards = guards
         self._driver = driver
         self._views = driver.views
@@ -57,8 +60,11 @@ class Tickets:
         target = self._target(exchange, plan, exchange.info.options)
         if self._reserve_quotas and target.quotas:
             await self._reserve_quotas(self._views.reservations(request, target))
+        is_paused = self._is_paused(exchange, is_waiting=True)
         with self._driver.tell() as (scheduler, now):
-            ticket = scheduler.submit(request, target, now, self.pauses.holds(exchange.caller))
+            old_place = self._abandoned.take(request, plan.asked_model, now)
+            seniority = Seniority(old_place) if old_place else exchange.seniority
+            ticket = scheduler.submit(request, target, now, is_paused, seniority)
             exchange.submission = Submission(ticket, request, plan, exchange.info.options)
         return exchange.submission
 
@@ -124,6 +130,8 @@ class Tickets:
         with self._driver.tell() as (scheduler, now):
             if exchange.attempt.is_relayed:
                 scheduler.answered(submission.ticket, now)
+            elif not exchange.http.transport and not exchange.reply.meter and not self._views.denial(submission.ticket):
+                self._abandoned.keep(submission.request, submission.plan.asked_model, submission.ticket, now)
             submission.receipt = Receipt(scheduler.release(submission.ticket, usage, now), usage)
 
     def revise(self, exchange: Exchange, submission: Submission) -> None:
@@ -138,10 +146,19 @@ class Tickets:
             scheduler.revise(submission.ticket, submission.request, target, now)
 
     def follow_pauses(self, exchange: Exchange, submission: Submission) -> None:
-        is_paused = self.pauses.holds(exchange.caller)
-        if not submission.receipt and is_paused != self._views.is_suspended(submission.ticket):
+        if submission.receipt:
+            return
+        is_paused = self._is_paused(exchange, self._views.is_surely_waiting(submission.ticket))
+        if is_paused != self._views.is_suspended(submission.ticket):
             with self._driver.tell() as (scheduler, now):
                 (scheduler.suspend if is_paused else scheduler.resume)(submission.ticket, now)
+
+    def _is_paused(self, exchange: Exchange, is_waiting: bool) -> bool:
+        """In a drain, an answer that cannot wait for the next process goes on in spite of a pause, or it is lost."""
+        if not self.sets_aside:
+            return self.pauses.holds(exchange.caller)
+        exchange.is_set_aside |= is_waiting and self.sets_aside(exchange)
+        return exchange.is_set_aside or (not exchange.reply.meter and self.pauses.holds(exchange.caller))
 
     def model_unloaded(self, exchange: Exchange) -> None:
         """By a request that did nothing else, and so had no ticket."""

@@ -1,6 +1,7 @@
 """The HTTP server's settings, and which handler gets which path."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from aiohttp import web
 
@@ -9,8 +10,7 @@ from sidecar.proxy.handler import Proxy
 from sidecar.proxy.inbound.body import defer_continue
 from sidecar.proxy.outbound.headers import drop_defaults
 
-HANDLER_ARGS = {
-    "handler_cancellation": True,  # a client that leaves frees its place at once
+CONNECTION_SETTINGS: dict[str, Any] = {
     "auto_decompress": False,
     "access_log": None,
     "keepalive_timeout": 120,  # longer than Go's 90 s, so that the client is the one to close
@@ -18,6 +18,7 @@ HANDLER_ARGS = {
     "max_field_size": 32 << 10,
     "max_headers": 128,
 }
+HANDLER_ARGS = CONNECTION_SETTINGS | {"handler_cancellation": True}  # a client that leaves frees its place at once
 
 
 def application(proxy: Proxy, own_routes: Iterable[web.RouteDef] = ()) -> web.Application:

@@ -19,10 +19,12 @@ from sidecar.config.settings import Price, Settings
 from sidecar.config.values import Address
 from sidecar.protocol.text import Json, digest
 from sidecar.proxy.chores import keep_running
+from sidecar.proxy.drain import can_be_retried
 from sidecar.proxy.handler import Proxy
+from sidecar.proxy.inheritance import can_be_inherited
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.client import open_session
-from sidecar.service import listener, state_folder, systemd
+from sidecar.service import state_folder, systemd
 from sidecar.service.admin.endpoints import Endpoints
 from sidecar.service.admin.keyless import Keyless
 from sidecar.service.admin.metrics import Gauge, LiveMetrics, RequestMetrics
@@ -30,7 +32,11 @@ from sidecar.service.admin.pausing import Pausing
 from sidecar.service.admin.recent_records import RecentRecords
 from sidecar.service.admin.status import Status
 from sidecar.service.application import application
+from sidecar.service.connections import Connections
 from sidecar.service.gc_tuning import GcTuning
+from sidecar.service.handover.giving import hand_over, wait_until_still
+from sidecar.service.handover.taking import take_over
+from sidecar.service.listener import BACKLOG
 from sidecar.service.log.request_line import log_request
 from sidecar.service.recorder import Recorder
 from sidecar.service.reload import Reloader, Source
@@ -90,23 +96,34 @@ class Server:
         async with asyncio.TaskGroup() as group:
             group.create_task(keep_running(self._usage.keep_writing))  # it ends by itself, after its last write
             tasks = [group.create_task(keep_running(chore)) for chore in chores]
-            accept = listener.ConnectionLimit(runner.server, lambda: self._proxy.settings.server.max_connections)
-            servers = [await loop.create_server(accept, sock=sock, backlog=listener.BACKLOG) for sock in sockets]
+            connections = Connections(runner.server, lambda: self._proxy.settings.server.max_connections)
+            await take_over(self._proxy, connections)
+            servers = [await loop.create_server(connections.accept, sock=sock, backlog=BACKLOG) for sock in sockets]
             self._announce(Address(*servers[0].sockets[0].getsockname()[:2]))
             await stop.wait()
-            await self._stop(servers, runner)
+            await self._stop(servers, connections)
+            await runner.cleanup()
+            await self._flush()
             for task in tasks:
                 task.cancel()
 
-    async def _stop(self, servers: list[asyncio.Server], runner: web.AppRunner) -> None:
+    async def _stop(self, servers: list[asyncio.Server], connections: Connections) -> None:
+        """Those who wait are held until the very end, so that an SDK does not spend its retries on this process."""
+        drain = self._proxy.drain
+        hands_over = systemd.has_store()
         systemd.notify("STOPPING=1")
-        log.info("stopping: running answers may finish, and waiting requests are told to try again")
-        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._proxy.exchanges.hurry)
+        log.info("stopping: running answers may finish", waiting="handed over" if hands_over else "told to try again")
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, drain.hurry)
+        await drain.begin(self._proxy.settings.server.drain_timeout, can_be_inherited if hands_over else can_be_retried)
+        await drain.wait()
         for server in servers:  # under systemd the socket stays open, and holds connections for our successor
             server.close()
-        await asyncio.sleep(0.1)  # a connection that was just accepted has yet to send its request
-        await self._proxy.exchanges.drain(self._proxy.settings.server.drain_timeout)
-        await runner.cleanup()
+        await wait_until_still(self._proxy, connections)
+        if hands_over:
+            hand_over(self._proxy, connections)
+        await drain.refuse_the_rest()
+
+    async def _flush(self) -> None:
         self._recorder.flush()
         self._usage.stop()
         if self._cluster:

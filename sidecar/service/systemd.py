@@ -4,28 +4,61 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Mapping
+from array import array
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 
 JOURNAL_SOCKET = "/run/systemd/journal/socket"
 _FIRST_FD = 3
+_STORED = "clients"
 
 
 def notify(*states: str) -> None:
-    if path := os.environ.get("NOTIFY_SOCKET"):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-            address = "\0" + path[1:] if path.startswith("@") else path
-            manager.sendto("\n".join(states).encode(), socket.MSG_DONTWAIT, address)
+    with suppress(OSError):
+        _send(states, (), socket.MSG_DONTWAIT)
 
 
 def notify_reloading() -> None:
     notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
 
-def inherited_sockets() -> list[socket.socket]:
+def listening_sockets() -> list[socket.socket]:
+    return [socket.socket(fileno=descriptor) for descriptor, name in _inherited() if name != _STORED]
+
+
+def has_store() -> bool:
+    """Whether systemd keeps a descriptor for the next process. Before version 254, the unit itself has to say so."""
+    return "NOTIFY_SOCKET" in os.environ and os.environ.get("FDSTORE", "0") != "0"
+
+
+def store(stored: socket.socket) -> None:
+    # If systemd polled it, it would drop it as soon as its other end was closed.
+    _send(("FDSTORE=1", f"FDNAME={_STORED}", "FDPOLL=0"), (stored.fileno(),))
+
+
+def take_stored() -> socket.socket | None:
+    for descriptor, name in _inherited():
+        if name == _STORED:
+            _send(("FDSTOREREMOVE=1", f"FDNAME={_STORED}"), ())
+            return socket.socket(fileno=descriptor)
+    return None
+
+
+def _inherited() -> list[tuple[int, str]]:
     if os.environ.get("LISTEN_PID") != str(os.getpid()):
         return []
-    return [socket.socket(fileno=_FIRST_FD + n) for n in range(int(os.environ.get("LISTEN_FDS", "0")))]
+    descriptors = range(_FIRST_FD, _FIRST_FD + int(os.environ.get("LISTEN_FDS", "0")))
+    names = chain(os.environ.get("LISTEN_FDNAMES", "").split(":"), repeat(""))
+    return list(zip(descriptors, names, strict=False))
+
+
+def _send(states: Sequence[str], descriptors: Sequence[int], flags: int = 0) -> None:
+    if path := os.environ.get("NOTIFY_SOCKET"):
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            address = "\0" + path[1:] if path.startswith("@") else path
+            manager.sendmsg(["\n".join(states).encode()], rights, flags, address)
 
 
 def is_journal(fd: int) -> bool:

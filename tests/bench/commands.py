@@ -24,7 +24,7 @@ from tempfile import TemporaryDirectory
 from sidecar.cli.top import REFRESH_SECONDS
 from sidecar.service import state_folder
 from sidecar.service.admin import urls
-from sidecar.service.listener import raise_file_limit
+from sidecar.service.connections import raise_file_limit
 from sidecar.service.usage.file import Row, UsageFile
 from sidecar.simulation.engine import Profile
 from tests.support.process import COMMAND, Sidecar, bearer, chat, key_entry, until, user
@@ -192,6 +192,9 @@ async def under_load(folder, ollama):
         await until(lambda: sidecar.lines("configuration reloaded")[before:])
         return time.perf_counter() - began
 
+    async def pause_and_resume():
+        return await run(sidecar.env, "pause", "*/user*") + await run(sidecar.env, "resume", "--all")
+
     async with Sidecar(folder / "busy", config(0), ollama.url) as sidecar, full_queue(sidecar) as arrivals:
         heading(f"{WAITING:,} waiting from {CALLERS:,} callers", with_stalls=True)
         for name, operation in {
@@ -205,6 +208,7 @@ async def under_load(folder, ollama):
             "GET /metrics": partial(fetch, sidecar, "/metrics", sidecar.admin),
             "GET /sidecar/queue": partial(fetch, sidecar, "/sidecar/queue", KEY | user("user7")),
             f"a reload that changes {KEYS:,} keys": reload,
+            "pause them all, and then resume": pause_and_resume,
         }.items():
             await measure(name, operation, arrivals, pause=1.1)  # so that no order is left to be used again
 

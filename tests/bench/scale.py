@@ -15,7 +15,7 @@ import uvloop
 from sidecar.core.policy import Account, Policy, RateLimit
 from sidecar.core.request import Request, Runner, Target, Usage
 from sidecar.core.scheduler import Scheduler
-from sidecar.service.listener import raise_file_limit
+from sidecar.service.connections import raise_file_limit
 from sidecar.service.usage.file import UsageFile
 from sidecar.simulation.engine import Profile
 from tests.bench import peers

@@ -1,7 +1,6 @@
 import asyncio
 import signal
 
-from tests.support import raw
 from tests.support.process import bearer, chat, command, key_entry, until
 from tests.support.upstream import answers
 
@@ -117,32 +116,6 @@ async def test_100_reloads_under_load_lose_no_request(start, ollama):
     assert set(statuses) == {200}
     assert len(statuses) == len(ollama.seen)
     assert len(statuses) > 50
-
-
-async def test_stopping_lets_answers_finish_and_tells_the_waiting_to_retry(start, ollama):
-    sidecar, go = await start("queue: {slots: 1}"), ollama.block()
-    stream = sidecar.send(chat(stream=True))
-    await sidecar.reaches(1, 0)
-    waiting = [sidecar.send(), sidecar.send()]
-    await sidecar.reaches(1, 2)
-    sidecar.process.terminate()
-
-    for response in await asyncio.gather(*waiting):
-        assert response.status == 503
-        assert response.headers["Retry-After"] == "1"
-        assert "restarting" in (await response.json())["error"]
-    go.set()
-    assert b'"done":true' in await (await stream).read()
-    assert await sidecar.process.wait() == 0
-
-
-async def test_stopping_ends_an_answer_that_outlasts_the_drain_timeout(start):
-    sidecar = await start("server: {drainTimeout: 0.2}")
-    endless = asyncio.create_task(raw.exchange(sidecar, chat(10**6, stream=True)))
-    await sidecar.reaches(1, 0)
-    sidecar.process.terminate()
-    assert b"restarting" in await endless
-    assert await sidecar.process.wait() == 0
 
 
 async def test_a_revoked_keys_request_is_not_tried_again(start, ollama):

@@ -64,7 +64,7 @@ async def command(*arguments, env=None):
 
 
 class Sidecar:
-    def __init__(self, folder, config, upstream, env=None, listen="127.0.0.1:0", wrapper=()):
+    def __init__(self, folder, config, upstream, env=None, listen="127.0.0.1:0", wrapper=(), pass_fds=()):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.config, self.state = folder, folder / "config.yaml", folder / "state"
         self.config.write_text(config)
@@ -81,11 +81,14 @@ class Sidecar:
             upstream,
         )
         self._lines, self._output = [], None
+        self._pass_fds = pass_fds
         self.http = None
 
     async def start(self):
         with (self.folder / "log").open("wb") as log:
-            self.process = await asyncio.create_subprocess_exec(*self._command, stdout=log, env=os.environ | self.env)
+            self.process = await asyncio.create_subprocess_exec(
+                *self._command, stdout=log, env=os.environ | self.env, pass_fds=self._pass_fds
+            )
         self._output = (self.folder / "log").open("rb")
         await until(lambda: self.lines("serving") or self.process.returncode is not None)
         assert self.process.returncode is None, "the sidecar did not start"

@@ -37,7 +37,8 @@ class Guards:
             return
         is_packed = is_compressed(exchange.route, exchange.http.headers.get("Content-Encoding", ""))
         work = partial(_guarded, exchange.route, exchange.body, is_packed, pins, self._cap(info.model))
-        (exchange.body, exchange.guarded), exchange.info = await self._bodies.work_on(exchange, work)
+        (exchange.body, changes), exchange.info = await self._bodies.work_on(exchange, work)
+        exchange.guarded += changes
         exchange.was_decompressed = is_packed
 
     async def for_fallback(self, exchange: Exchange, name: str, model: str) -> Body:

@@ -59,7 +59,12 @@ class KeepAlive:
         with suppress(ConnectionError):
             while True:
                 # A 200 cannot be taken back, so it waits until a 404 is ruled out.
-                if not exchange.reply.response and self._takes_filler() and self._catalog.exists(model):
+                if (
+                    not exchange.reply.response
+                    and self._takes_filler()
+                    and self._catalog.exists(model)
+                    and not exchange.is_set_aside
+                ):
                     await self._replies.begin_early(exchange, self._submission)
                 if exchange.reply.response:
                     await exchange.reply.response.write(CODEX_FILLER if is_for_codex else api.filler(model))

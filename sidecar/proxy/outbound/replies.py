@@ -36,7 +36,7 @@ class Replies:
     async def begin(self, exchange: Exchange, answer: Answer) -> web.StreamResponse:
         upstream = answer.response
         fields = self._completed(end_to_end(upstream.headers), exchange)
-        return await _prepare(
+        return await send_headers(
             exchange, web.StreamResponse(status=upstream.status, reason=upstream.reason, headers=fields)
         )
 
@@ -48,7 +48,7 @@ class Replies:
             fields["X-Queue-Remaining-Ms"] = str(round(remaining * 1000))
         fields.popall("X-Fallback-Model", None)  # which model will answer is not yet certain
         exchange.reply.is_stream = True
-        await _prepare(exchange, web.StreamResponse(headers=fields))
+        await send_headers(exchange, web.StreamResponse(headers=fields))
 
     async def refuse(self, exchange: Exchange, refusal: Refusal) -> web.StreamResponse:
         reply = exchange.reply
@@ -84,7 +84,7 @@ class Replies:
         return fields
 
 
-async def _prepare(exchange: Exchange, response: web.StreamResponse) -> web.StreamResponse:
+async def send_headers(exchange: Exchange, response: web.StreamResponse) -> web.StreamResponse:
     exchange.reply.response = response
     if exchange.http.version < HttpVersion11:  # there, only the close marks the end
         response.force_close()

@@ -68,7 +68,7 @@ class Endpoints:
         """A model that fails does not make it unready, or a load balancer would keep the other models idle."""
         await self.proxy.health.poll()
         breaker = self.driver.views.snapshot(self.driver.clock()).breaker
-        if self.proxy.exchanges.is_draining:
+        if self.proxy.drain.has_begun:
             return _json({"status": "stopping", "breaker": breaker}, 503)
         if not self.proxy.health.answers:
             return _json({"status": "upstream away", "breaker": breaker}, 503)

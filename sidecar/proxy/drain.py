@@ -1,0 +1,54 @@
+"""Before the process stops: answers under way get time to finish, and requests that wait are set aside, unharmed."""
+
+import asyncio
+from collections.abc import Callable
+from math import inf
+
+from sidecar.proxy.exchange import Exchange
+from sidecar.proxy.open_exchanges import OpenExchanges
+from sidecar.proxy.refusal import shutting_down
+from sidecar.proxy.tickets import Tickets
+
+POLL_SECONDS = 0.05
+
+
+class Drain:
+    def __init__(self, exchanges: OpenExchanges, tickets: Tickets, clock: Callable[[], float]) -> None:
+        self._exchanges = exchanges
+        self._tickets = tickets
+        self._clock = clock
+        self._deadline = inf
+
+    @property
+    def has_begun(self) -> bool:
+        return self._deadline < inf
+
+    async def begin(self, seconds: float, can_wait: Callable[[Exchange], bool]) -> None:
+        """`can_wait` tells whether a request would reach the next process, by a hand-over or by its client's retry."""
+        self._deadline = self._clock() + seconds
+        self._tickets.sets_aside = can_wait
+        await self._exchanges.follow_pauses(newest_first=True)
+
+    async def wait(self) -> None:
+        """Until only requests that are set aside are left, or the time is up."""
+        while unfinished := [exchange for exchange in self._exchanges if not exchange.is_set_aside]:
+            if self._clock() >= self._deadline:
+                return
+            for exchange in unfinished:  # one that has failed, or has given way, waits again
+                if exchange.submission:
+                    self._tickets.follow_pauses(exchange, exchange.submission)
+            await asyncio.sleep(POLL_SECONDS)
+
+    def hurry(self) -> None:
+        self._deadline = 0.0
+
+    async def refuse_the_rest(self) -> None:
+        while self._exchanges:
+            for exchange in self._exchanges:
+                exchange.abort.throw(shutting_down())
+            await asyncio.sleep(POLL_SECONDS)
+
+
+def can_be_retried(exchange: Exchange) -> bool:
+    """An SDK tries again only after a status that tells it to."""
+    return not exchange.reply.response

@@ -1,0 +1,1 @@
+"""Carries the clients that wait from one process to the next, when systemd restarts the service."""
