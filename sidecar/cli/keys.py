@@ -15,7 +15,7 @@ from sidecar.cli.installer import paths
 from sidecar.cli.keygen import new_key
 from sidecar.config import values
 from sidecar.config.key_editor import with_keys
-from sidecar.config.load import ConfigError, load, read
+from sidecar.config.load import ConfigError, load, parse, read
 from sidecar.config.settings import Grant, Key, Settings
 from sidecar.protocol.text import escaped
 from sidecar.service.admin import urls
@@ -23,8 +23,9 @@ from sidecar.service.files import replace_file
 
 T = TypeVar("T")
 
-# With no key listed anybody is served, so this takes the place of the last one. No key has this digest.
+# With no key listed anybody may do anything, so this takes the place of the last one. No key has this digest.
 NOBODY = Key(name="nobody", sha256="0" * 64)
+_OPTIONAL = "auth: {required: false}"
 
 
 class _File(NamedTuple):
@@ -67,20 +68,29 @@ def _list(settings: Settings) -> None:
 
 def _add(path: Path, settings: Settings, arguments: Namespace) -> None:
     secret, key = new_key(arguments.name)
-    namesakes = [other for other in settings.auth.keys if other.name == key.name]
+    others = [other for other in settings.auth.keys if other != NOBODY]
+    namesakes = [other for other in others if other.name == key.name]
     if namesakes:  # a second key must not be a way round the first one's limits
         key = replace(namesakes[-1], sha256=key.sha256)
     key = _with_options(key, arguments)
     if key.group and key.group not in (group.name for group in settings.rate_limiting.groups):
         raise Failure(f"--group: no group is named {key.group}; add it to rateLimiting.groups in {path}", 2)
-    _write(path, (*(other for other in settings.auth.keys if other != NOBODY), key))
+    _write(path, (*others, key))
     print(f"The key for {key.name}. It is stored nowhere, so pass it on now:\n\n  {secret}\n")
     if namesakes:
         revoke = f"ollama-sidecar keys revoke {shlex.quote(key.name)} --keep-newest"
         print(f"The older key of that name goes on working until `{revoke}`.")
     if settings.auth.required and not settings.auth.keys:
-        print("From now on every caller needs a key. To serve the others meanwhile, add this line to the file:")
-        print("\nauth: {required: false}\n")
+        print(f"From now on every caller needs a key. To serve the others meanwhile, {_how_to_make_optional(path)}")
+
+
+def _how_to_make_optional(path: Path) -> str:
+    """One more line would break a file that says `required: true`, or that is JSON."""
+    try:
+        parse(read(path) + f"\n{_OPTIONAL}".encode())
+    except ConfigError:
+        return "set auth.required to false in the file."
+    return f"add this line to the file:\n\n{_OPTIONAL}\n"
 
 
 def _with_options(key: Key, flags: Namespace) -> Key:
@@ -96,9 +106,9 @@ def _with_options(key: Key, flags: Namespace) -> Key:
     )
 
 
-def _parsed(flag: str, parse: Callable[[str], T], typed: str) -> T:
+def _parsed(flag: str, parser: Callable[[str], T], typed: str) -> T:
     try:
-        return parse(typed)
+        return parser(typed)
     except ValueError as expected:
         raise Failure(f"{flag}: expected {expected}", 2) from None
 
@@ -109,10 +119,9 @@ def _revoke(path: Path, settings: Settings, arguments: Namespace) -> None:
         raise Failure("no key has that name; `ollama-sidecar keys list` shows the names")
     revoked = named[:-1] if arguments.keep_newest else named
     kept = tuple(key for key in settings.auth.keys if key not in revoked)
-    is_last = settings.auth.required and not kept
-    _write(path, (NOBODY,) if is_last else kept)
+    _write(path, kept or (NOBODY,))
     print(f"Revoked {text.counted(len(revoked), 'key')} of {escaped(arguments.name)}.")
-    if is_last:
+    if settings.auth.required and not kept:
         print("It was the last one, so nobody is served until you add another or set auth.required: false.")
 
 

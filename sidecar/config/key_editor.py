@@ -8,7 +8,7 @@ from textwrap import indent
 import yaml
 from yaml import CollectionNode, MappingNode, Node, ScalarNode, SequenceNode
 
-from sidecar.config.load import ConfigError, parse
+from sidecar.config.load import ConfigError, parse, without_empty_braces
 from sidecar.config.settings import Key, Settings, spelled
 from sidecar.core.request import Priority
 
@@ -112,7 +112,7 @@ def _comments(lines: str) -> Iterator[str]:
 
 
 def _tree(text: str) -> Node:
-    root: Node | None = yaml.compose(text, yaml.SafeLoader)
+    root: Node | None = yaml.compose(without_empty_braces(text.encode()).decode(), yaml.SafeLoader)
     assert root
     return root
 

@@ -5,6 +5,7 @@ Values are parsed from the text as typed, never from YAML's guess at their type:
 """
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from difflib import get_close_matches
@@ -49,6 +50,7 @@ def load(path: Path | None) -> Settings:
 
 
 def parse(content: bytes, source: str = "configuration") -> Settings:
+    content = without_empty_braces(content)
     try:
         _check_depth(content, source)
         root = yaml.compose(content, yaml.CSafeLoader)
@@ -67,6 +69,12 @@ def parse(content: bytes, source: str = "configuration") -> Settings:
     for setting, problem in contradictions(settings):
         raise reader.error(reader.nodes.get(setting, root), setting, problem)
     return settings
+
+
+def without_empty_braces(content: bytes) -> bytes:
+    """A file may have begun as `{}`, after which YAML allows no settings. Everything else keeps its position."""
+    before, _, after = (b"\n" + content).partition(b"\n{}")
+    return (before + b"\n  " + after)[1:] if re.search(rb"\n\w", after) else content
 
 
 def _check_depth(content: bytes, source: str) -> None:

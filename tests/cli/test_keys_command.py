@@ -13,6 +13,7 @@ ALICE, BOB = key_entry("alice"), key_entry("bob")
 FILES = {
     "default": (ROOT / "conf/default.yaml").read_text(),
     "braces": "# one\n{}  # two\n",
+    "added to braces": "{} # one\nqueue: {slots: 1}\n",
     "no end of line": "queue: {slots: 1} # one",
     "flow": "{queue: {slots: 1}} # one\n",
     "json": '{\n  "auth": {"keys": [], "required": false}\n}\n',
@@ -93,3 +94,23 @@ async def test_printed_advice_can_be_pasted_twice():
     assert [key.name for key in settings.auth.by_digest.values()] == ["alice", "bob"]
     assert not settings.auth.required
     assert len(settings.guards) == 4
+
+
+def test_advice_can_be_pasted_into_a_file_of_empty_braces():
+    assert parse(b'# ours\n{}\nguards: [{model: "a", numCtx: 4096}]\n').guards[0].num_ctx == 4096
+
+
+@pytest.mark.parametrize(("file", "takes_line"), [("braces", True), ("default", False), ("flow", False)])
+async def test_the_first_key_offers_a_line_only_to_a_file_that_can_take_it(tmp_path, file, takes_line):
+    (path := tmp_path / "config.yaml").write_text(FILES[file])
+    said = (await command("keys", "add", "alice", "--config", path, env={"STATE_DIRECTORY": str(tmp_path)}))[1]
+    assert ("\nauth: {required: false}\n" if takes_line else "set auth.required to false") in said
+
+
+async def test_revoking_the_last_optional_key_gives_nobody_more_rights(start):
+    sidecar = await start("auth: {required: false}\n")
+    await add(sidecar, "alice")
+    await command("keys", "revoke", "alice", env=sidecar.env)
+    assert (await sidecar.post()).status == 200
+    assert (await sidecar.http.delete("/api/delete", json={"model": "qwen3:32b"})).status == 403
+    assert "older key" not in (await command("keys", "add", "nobody", env=sidecar.env))[1]
