@@ -26,7 +26,7 @@ rateLimiting:               # token buckets at the edge
   groups: []                # - {name: testers, rate: 1, burst: 10}
 
 queue:                      # the leaky bucket in front of the GPU
-  leakRate: auto            # as fast as the GPU finishes, or at most this many starts a second
+  leakRate: auto            # as fast as the GPU finishes, or at most this rate of starts, such as 10/min
   slots: auto               # or at most this many requests at once for each loaded model
   capacity: 10000
   maxBytes: 1GB
@@ -36,12 +36,14 @@ queue:                      # the leaky bucket in front of the GPU
   maxTurn: auto             # or the longest a caller keeps a warm GPU while another busy caller waits
   preempt: true             # false: nothing that runs gives way to a person, and no answer is continued
 
+# The first rule that matches a caller's name or source counts. A key's own settings beat it.
 callers: []                 # - {match: "night*", priority: background, weight: 1, group: testers, models: ["qwen3:*"]}
 
+# A guard overrules what clients ask of a model.
 guards: []                  # - {model: "qwen3:32b", numCtx: 12288, keepAlive: 1h, maxTokens: 8192}
 
 auth:
-  required: true            # once any key is listed; false: callers without one are still served
+  required: true            # once any key is listed; false: callers without one are served too
   keys: []                  # `ollama-sidecar keys add NAME` puts one here
 
 admin:
@@ -50,7 +52,7 @@ admin:
 
 prices: {}                  # "qwen3:32b": {input: 0.1, output: 0.42}, per million tokens
 
-fallbacks: []               # - {model: "qwen3:32b", to: "qwen3:8b", afterWait: 120s, url: "http://second-gpu:11434", slots: 1}
+fallbacks: []               # - {model: "qwen3:32b", to: "qwen3:32b", url: "http://second-gpu:11434", slots: 1}
 
 cluster:
   url: null                 # valkey://127.0.0.1:6379 shares budgets between sidecars
