@@ -73,7 +73,7 @@ class Deadlines:
         return overdue
 
     def _max_wait_due(self, ticket: Ticket) -> float:
-        if self._policy.max_wait is None or ticket.has_begun or ticket.state is State.SUSPENDED:
+        if self._policy.max_wait is None or ticket.has_begun or ticket.is_suspended:
             return inf
         return ticket.since + self._policy.max_wait - (ticket.wait.total - ticket.wait.operator - ticket.excused_wait)
 

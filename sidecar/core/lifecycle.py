@@ -84,6 +84,15 @@ class Lifecycle:
         if ticket.is_suspended:
             self.leave_target(ticket, now)
 
+    def set_suspended(self, ticket: Ticket, is_suspended: bool, now: float) -> None:
+        """One that is held goes on earning its token, but from now on its wait has another cause."""
+        if ticket.state is State.HELD:
+            ticket.wait = self.wait(ticket, now)
+            ticket.since = now
+        ticket.is_suspended = is_suspended
+        if ticket.state in WAITING and not ticket.request.is_proof:
+            self.deadlines.watch(ticket)
+
     def back_off(self, ticket: Ticket, delay: float, now: float) -> None:
         if ticket.is_suspended:
             self.wait_again(ticket, now)
@@ -125,9 +134,8 @@ class Lifecycle:
         self.take_back(ticket, State.UNPLACED, now)
         self.leave_target(ticket, now)
         if ticket.denial and ticket.denial.reason is DenialReason.MAX_WAIT:
-            ticket.excused_wait = (
-                ticket.wait.total - ticket.wait.operator
-            )  # or its fallback could not make it wait at all
+            # Or its fallback could not make it wait at all.
+            ticket.excused_wait = ticket.wait.total - ticket.wait.operator
         ticket.denial = None
         ticket.target = target
 
@@ -241,6 +249,8 @@ class Lifecycle:
         match ticket.state:
             case State.QUEUED:
                 return ticket.wait.plus(self._dispatcher.holds.wait(ticket, now))
+            case State.HELD if ticket.is_suspended:
+                return ticket.wait.plus(Wait(operator=seconds))
             case State.HELD | State.IN_DEBT:
                 return ticket.wait.plus(Wait(own_limit=seconds))
             case State.BACKING_OFF:

@@ -20,7 +20,7 @@ class Suspensions:
         self._gpu = gpu
 
     def suspend(self, ticket: Ticket, now: float) -> None:
-        ticket.is_suspended = True
+        self._lifecycle.set_suspended(ticket, True, now)
         if self._may_be_running(ticket):
             self.running[ticket] = None
         elif ticket.state is State.SENT_AHEAD:
@@ -29,7 +29,7 @@ class Suspensions:
             self._lifecycle.wait_again(ticket, now)
 
     def resume(self, ticket: Ticket, now: float) -> None:
-        ticket.is_suspended = False
+        self._lifecycle.set_suspended(ticket, False, now)
         self.running.pop(ticket, None)
         if ticket.state is State.SUSPENDED:
             self._lifecycle.enter(ticket, now)

@@ -193,7 +193,8 @@ async def under_load(folder, ollama):
         return time.perf_counter() - began
 
     async def pause_and_resume():
-        return await run(sidecar.env, "pause", "*/user*") + await run(sidecar.env, "resume", "--all")
+        await run(sidecar.env, "pause", "*/user*")
+        await run(sidecar.env, "resume", "--all")
 
     async with Sidecar(folder / "busy", config(0), ollama.url) as sidecar, full_queue(sidecar) as arrivals:
         heading(f"{WAITING:,} waiting from {CALLERS:,} callers", with_stalls=True)

@@ -111,8 +111,8 @@ def test_addresses_are_written_as_for_ollama_host(text, listen, url):
             "rateLimiting.models[0].rate: expected a rate above zero, such as 10/min, or 0.5 for so many a second, "
             "written with a decimal",
         ),
-        ("0.3", "-1", 6, "expected a number above zero"),
-        ("0.3", ".nan", 6, "expected a number above zero"),
+        ("0.3", "-1", 6, "expected a rate above zero"),
+        ("0.3", ".nan", 6, "expected a rate above zero"),
         ("burst: 2", "burst: 2.5", 7, "a whole number"),
         ("      rate: 0.3\n", "", 6, "a burst needs a rate"),
         ("90", "1:30", 9, "a duration such as 90s"),

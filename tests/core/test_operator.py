@@ -59,6 +59,16 @@ async def test_a_stream_that_can_be_continued_is_paused_in_mid_answer_and_anothe
 
 
 @virtual
+async def test_max_wait_does_not_run_for_paused_requests_that_wait_for_their_tokens():
+    world = World(check=invariants, queue={"maxWait": 30}, rateLimiting={"global": {"rate": 0.1, "burst": 1}})
+    before = world.flood("batch", 4)
+    await asyncio.sleep(5)
+    await world.proxy.exchanges.pause(BATCH, 100)
+    during = world.flood("batch", 6)
+    assert {result.status for result in [*await before, *await during]} == {200}
+
+
+@virtual
 async def test_no_outage_deadline_runs_while_everybody_is_paused():
     world = World(check=invariants, upstream={"outageWait": 20})
     before = world.flood("batch", 5)

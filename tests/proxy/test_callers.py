@@ -121,6 +121,15 @@ async def test_a_guard_reaches_copies_and_compressed_bodies_and_the_log_says_wha
     assert ollama.seen[-1].body == untouched
 
 
+async def test_a_guard_for_every_model_does_not_free_a_copy_from_the_pins_of_its_original(start, ollama):
+    ollama.models["copy:latest"] = Modelfile(CHAT_MODEL)
+    sidecar = await start(
+        f'guards: [{{model: "{CHAT_MODEL}", numCtx: 2048, keepAlive: 1h}}, {{model: "*", maxTokens: 5}}]'
+    )
+    assert "num_ctx 3000 -> 2048" in (await logged(sidecar, body=chat(model="copy", num_ctx=3000)))["guarded"]
+    assert (await sidecar.post({"model": "copy", "keep_alive": 0}, "/api/generate")).status == 403
+
+
 async def test_a_fallback_meets_the_guard_of_the_model_that_runs(start, ollama):
     sidecar = await start(f'{GUARDED}fallbacks: [{{model: "{OTHER_MODEL}", to: "{CHAT_MODEL}"}}]')
     ollama.script.append(answers(500))

@@ -54,10 +54,13 @@ class Guards:
         return tuple(sorted((dict(options) | {"num_ctx": num_ctx}).items())) if num_ctx else options
 
     def _pins(self, exchange: Exchange, model: str) -> Pins:
-        """Copies and variants are loaded as one, so those with no guard of their own have each other's."""
+        """Copies and variants are loaded as one, so they have each other's value wherever they lack their own."""
         guards = exchange.settings.guards
+        if not guards:
+            return _NO_PINS
         own = pins_for(guards, (model,))
-        return pins_for(guards, self._catalog.with_same_weights(model)) if guards and own == _NO_PINS else own
+        shared = pins_for(guards, self._catalog.with_same_weights(model))
+        return Pins(*(theirs if value is None else value for value, theirs in zip(own, shared, strict=True)))
 
     def _cap(self, model: str) -> int | None:
         variant = self._catalog.variant(model)
