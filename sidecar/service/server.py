@@ -81,9 +81,9 @@ class Server:
 
     async def run(self, sockets: list[socket.socket]) -> None:
         loop = asyncio.get_running_loop()
-        stop = asyncio.Event()
-        loop.add_signal_handler(signal.SIGTERM, stop.set)
-        loop.add_signal_handler(signal.SIGINT, stop.set)
+        stop_signals: asyncio.Queue[int] = asyncio.Queue()
+        for stop_signal in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(stop_signal, stop_signals.put_nowait, stop_signal)
         loop.add_signal_handler(signal.SIGHUP, self._reloader.ask)
         runner = web.AppRunner(application(self._proxy, self._endpoints.routes()), shutdown_timeout=1)
         await runner.setup()
@@ -100,17 +100,15 @@ class Server:
             await take_over(self._proxy, connections)
             servers = [await loop.create_server(connections.accept, sock=sock, backlog=BACKLOG) for sock in sockets]
             self._announce(Address(*servers[0].sockets[0].getsockname()[:2]))
-            await stop.wait()
-            await self._stop(servers, connections)
+            await self._stop(servers, connections, hands_over=systemd.is_restart(await stop_signals.get()))
             await runner.cleanup()
             await self._flush()
             for task in tasks:
                 task.cancel()
 
-    async def _stop(self, servers: list[asyncio.Server], connections: Connections) -> None:
+    async def _stop(self, servers: list[asyncio.Server], connections: Connections, hands_over: bool) -> None:
         """Those who wait are held until the very end, so that an SDK does not spend its retries on this process."""
         drain = self._proxy.drain
-        hands_over = systemd.has_store()
         systemd.notify("STOPPING=1")
         log.info("stopping: running answers may finish", waiting="handed over" if hands_over else "told to try again")
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, drain.hurry)

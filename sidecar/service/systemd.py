@@ -1,6 +1,7 @@
 """systemd's three small protocols: sd_notify(3), sd_listen_fds(3) and the journal's native one."""
 
 import os
+import signal
 import socket
 import struct
 import time
@@ -27,9 +28,9 @@ def listening_sockets() -> list[socket.socket]:
     return [socket.socket(fileno=descriptor) for descriptor, name in _inherited() if name != _STORED]
 
 
-def has_store() -> bool:
-    """Whether systemd keeps a descriptor for the next process. Before version 254, the unit itself has to say so."""
-    return "NOTIFY_SOCKET" in os.environ and os.environ.get("FDSTORE", "0") != "0"
+def is_restart(stop_signal: int) -> bool:
+    """The unit asks for a signal of its own at a restart. After a stop, systemd would throw away what it has stored."""
+    return stop_signal == signal.SIGINT and bool(_inherited())
 
 
 def store(stored: socket.socket) -> None:

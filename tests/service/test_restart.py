@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import socket
 import sys
 
@@ -32,7 +33,7 @@ async def begin_to_stop(sidecar):
 
 async def restart_while_blocked(manager, go, config):
     """The answer that runs finishes in the drain."""
-    await begin_to_stop(manager.sidecar)
+    await manager.begin_to_stop()
     go.set()
     await manager.stop()
     return await manager.start(config)
@@ -129,7 +130,7 @@ async def test_every_way_to_send_a_request_is_handed_over(manager, ollama):
     idle_reader, idle = await raw.send(manager, b"")
     head = raw.request(body, Connection="close")
     slow_reader, slow = await raw.send(manager, head[:20])
-    await begin_to_stop(old)
+    await manager.begin_to_stop()
     go.set()
     await running
     await asyncio.sleep(0.3)
@@ -171,7 +172,7 @@ async def test_a_client_that_leaves_during_the_restart_costs_no_gpu_time(manager
     for index in range(4):
         sent.append(asyncio.create_task(manager.post(chat(30, text=str(index)))))
         await old.reaches(1, index)
-    await begin_to_stop(old)
+    await manager.begin_to_stop()
     go.set()
     await manager.stop()
     sent.pop(2).cancel()
@@ -188,6 +189,17 @@ async def test_a_request_that_outlasts_the_drain_with_nothing_to_show_begins_aga
     go.set()
     await manager.start()
     assert await text_of(await sent) == answers.text(3)
+
+
+async def test_a_stop_that_is_no_restart_tells_the_waiting_to_try_again(manager, ollama):
+    old, go = await manager.start(ONE_SLOT), ollama.block()
+    sent = asyncio.gather(manager.post(chat()), manager.post(chat()))
+    await old.reaches(1, 1)
+    await manager.begin_to_stop(signal.SIGTERM)
+    go.set()
+    await manager.stop()
+    assert sorted(response.status for response in await sent) == [200, 503]
+    assert manager.stored == {}
 
 
 async def test_without_systemd_an_sdks_own_retries_are_enough(start, ollama):

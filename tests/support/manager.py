@@ -6,6 +6,7 @@ tests/real/test_systemd_restart.py checks the same against systemd itself.
 import asyncio
 import fcntl
 import os
+import signal
 import socket
 from contextlib import suppress
 
@@ -41,7 +42,7 @@ class Manager:
         named = {"ollama-sidecar.socket": self._listener.fileno()} | self.stored
         copies = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, 10) for descriptor in named.values()]
         moves = " ".join(f"{3 + index}<&{copy}-" for index, copy in enumerate(copies))
-        env = {"LISTEN_FDS": str(len(named)), "LISTEN_FDNAMES": ":".join(named), "FDSTORE": "1"}
+        env = {"LISTEN_FDS": str(len(named)), "LISTEN_FDNAMES": ":".join(named)}
         env["NOTIFY_SOCKET"] = "@" + self._notices.getsockname()[1:].decode()
         wrapper = ("bash", "-c", f'LISTEN_PID=$$ exec "$@" {moves}', "-")
         try:
@@ -51,9 +52,14 @@ class Manager:
                 os.close(copy)
         return self.sidecar
 
+    async def begin_to_stop(self, stop_signal=signal.SIGINT):
+        """By default for a restart."""
+        self.sidecar.process.send_signal(stop_signal)
+        await self.sidecar.logged("stopping")
+
     async def stop(self):
         if not self.sidecar.lines("stopping"):
-            self.sidecar.process.terminate()
+            await self.begin_to_stop()
         assert await self.sidecar.process.wait() == 0
         await self.sidecar.close()
         self._read_notices()
