@@ -1,21 +1,29 @@
 import asyncio
+import shutil
 import sqlite3
-from datetime import date
+import subprocess
+import sys
+import time
+from datetime import date, timedelta
 from unittest.mock import Mock
 
 import pytest
 
-from sidecar.core.policy import Policy
+from sidecar.core.policy import Account, Policy
 from sidecar.core.request import Usage
 from sidecar.core.snapshot import TicketView, Wait
 from sidecar.proxy.record import QueueRecord, Record
 from sidecar.proxy.scheduler_driver import SchedulerDriver
+from sidecar.service import state_folder
 from sidecar.service.usage import store as usage
 from sidecar.service.usage.file import Row, UsageFile
 from tests.support.needs import ROOT
 from tests.support.process import chat, until, user
 
 QUOTA = 'rateLimiting: {global: {requestsPerDay: 3}}\nprices: {"QWEN3:32b": {input: 1000, output: 2000}}'
+
+ALICE = Account("global", "requests", "caller:alice")
+DAY = 86400
 
 
 def rows(path):
@@ -111,10 +119,110 @@ async def test_one_off_identities_share_a_row_and_nothing_goes_uncounted(tmp_pat
     assert sum(row.requests for row in stored) == 1000
 
 
-def test_old_rows_go(tmp_path):
+def test_a_day_goes_once_400_later_ones_are_stored_and_its_quota_counts_after_7(tmp_path):
+    days = [(date(2027, 1, 1) + timedelta(days=n)).isoformat() for n in range(403)]
     file = UsageFile(tmp_path / "usage", writable=True)
-    file.write([Row(day, "a", "m", *[1] * 7) for day in ("2025-11-26", "2025-11-27")], "2027-01-01", {})
-    assert [row.day for row in rows(tmp_path / "usage")] == ["2025-11-27"]
+    for day in days:
+        file.write([Row(day, "a", "m", *[1] * 7)], day, {ALICE: 1})
+    assert [row.day for row in rows(tmp_path / "usage")] == days[-401:]
+    assert [day for day in days if file.quotas(day)] == days[-8:]
+
+    file.write([Row("1970-01-01", "a", "m", *[1] * 7)], "1970-01-01", {})
+    assert [row.day for row in rows(tmp_path / "usage")] == ["1970-01-01", *days[-401:]]
+
+
+async def use(store, requests):
+    for _ in range(requests):
+        store.add(record("alice"))
+        with store._driver.tell() as (scheduler, _):
+            scheduler.add_quota_use(ALICE, 1)
+    await store.flush()
+    assert store.problem is None
+
+
+def stored(path):
+    """All requests, and today's quota count."""
+    return sum(row.requests for row in rows(path)), UsageFile(path, writable=False).quotas(str(date.today())).get(ALICE)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("days", [500, 1, -1, -5000])
+async def test_rows_and_todays_quota_counts_outlive_a_jump_of_the_clock(tmp_path, monkeypatch, days, restarts):
+    store = new_store(tmp_path / "usage")
+    await store.restore()
+    await use(store, 5)
+    wrong_time = time.time() + days * DAY
+    with monkeypatch.context() as jumped:
+        jumped.setattr(time, "time", lambda: wrong_time)
+        if restarts:  # as at a boot, before the clock is set
+            store = new_store(tmp_path / "usage")
+            await store.restore()
+        await use(store, 1)
+    await store.flush()
+    assert store._driver.views.quota_use() == {ALICE: 5}
+    await use(store, 1)
+    assert stored(tmp_path / "usage") == (7, 6)
+
+
+@pytest.mark.parametrize("journal", ["DELETE", "WAL"])
+@pytest.mark.parametrize("move", [shutil.move, lambda path, aside: (shutil.copy(path, aside), path.unlink())])
+async def test_a_file_that_is_moved_aside_takes_all_its_rows_along(tmp_path, move, journal):
+    path = tmp_path / "usage"
+    UsageFile(path, writable=True).db.execute(f"PRAGMA journal_mode = {journal}").connection.close()
+    store = new_store(path)
+    await store.restore()
+    await use(store, 5)
+    move(path, tmp_path / "aside")
+    await store.flush()
+    assert stored(path) == (0, 5)
+    await use(store, 3)
+    assert stored(tmp_path / "aside") == (5, 5)
+    assert stored(path) == (3, 8)
+
+
+async def test_a_backup_that_is_put_in_the_files_place_is_added_to(tmp_path):
+    store = new_store(tmp_path / "usage")
+    await store.restore()
+    await use(store, 2)
+    shutil.copy(tmp_path / "usage", tmp_path / "backup")
+    await use(store, 1)
+    (tmp_path / "backup").rename(tmp_path / "usage")
+    await use(store, 4)
+    assert stored(tmp_path / "usage") == (6, 7)
+
+
+def test_a_write_that_a_crash_cut_short_does_not_stop_a_reader(tmp_path):
+    UsageFile(tmp_path / "usage", writable=True).write([Row("2027-01-01", "a", "m", *[1] * 7)], "2027-01-01", {})
+    # The change is too large for the cache, so a part of it has reached the file.
+    script = "PRAGMA cache_size = 1; BEGIN; UPDATE usage SET caller = hex(zeroblob(1000000))"
+    crash = f"import os, sqlite3; db = sqlite3.connect('usage'); db.executescript('{script}'); os._exit(0)"
+    subprocess.run([sys.executable, "-c", crash], cwd=tmp_path, check=True)
+    assert (tmp_path / "usage-journal").exists()
+    assert [row.caller for row in rows(tmp_path / "usage")] == ["a"]
+
+
+async def test_a_deleted_folder_is_made_again_though_nobody_sends_a_request(tmp_path):
+    state = tmp_path / "state"
+    store = new_store(state / "usage")
+    await store.restore()
+    await use(store, 2)
+    shutil.rmtree(state)
+    await store.flush()
+    assert state.stat().st_mode & 0o777 == 0o700
+    assert stored(state / "usage") == (0, 2)
+
+
+def test_the_token_and_the_address_come_back_with_the_folder_but_a_token_alone_does_not(tmp_path):
+    state = tmp_path / "state"
+    state_folder.put_back(state, "secret", "127.0.0.1:1")
+    assert state.stat().st_mode & 0o777 == 0o700
+    assert (state / "admin-token").stat().st_mode & 0o777 == 0o600
+    assert state_folder.admin_token(state) == "secret"
+    assert (state / "address").read_text() == "127.0.0.1:1\n"
+
+    (state / "admin-token").unlink()
+    state_folder.put_back(state, "secret", "127.0.0.1:1")
+    assert state_folder.admin_token(state) != "secret"
 
 
 def test_a_file_of_format_1_opens_whole(tmp_path):

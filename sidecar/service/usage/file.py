@@ -1,5 +1,9 @@
-"""The usage file: an SQLite database with one row for each day, caller and model, and today's quota counts."""
+"""The usage file: an SQLite database with one row for each day, caller and model, and the latest quota counts.
 
+It has a rollback journal and no write-ahead log. So all that was written is in the one file, which can be moved.
+"""
+
+import os
 import sqlite3
 from collections.abc import Iterable, Mapping
 from datetime import date, timedelta
@@ -10,6 +14,7 @@ from sidecar.core.policy import Account
 
 FORMAT_VERSION = 1
 DAYS_KEPT = 400
+QUOTA_DAYS_KEPT = 7  # a clock that was wrong comes back to an earlier day
 _APPLICATION_ID = 0x4F534344
 _SCHEMA = f"""
 BEGIN;
@@ -51,14 +56,17 @@ class UsageFile:
     """Raises sqlite3.Error for a file that is damaged, foreign or newer, without having written to it."""
 
     def __init__(self, path: Path, *, writable: bool) -> None:
-        uri = f"{path.absolute().as_uri()}?mode={'rwc' if writable else 'ro'}"
+        mode = "rwc" if writable else "rw"  # a reader too has to roll back a write that a crash cut short
+        uri = f"{path.absolute().as_uri()}?mode={mode}"
         self.db = sqlite3.connect(uri, uri=True, timeout=2, check_same_thread=False)
-        self._is_checked = False
+        self._path = path
+        self._is_prepared = False
         self._day = ""  # of the last write
         self._quotas_written: Mapping[Account, float] = {}
         try:
+            self._opened = path.stat()
             self._check_format(writable)
-        except sqlite3.Error:
+        except (sqlite3.Error, OSError):
             self.db.close()
             raise
 
@@ -67,7 +75,7 @@ class UsageFile:
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if not tables and writable:
-            self.db.executescript("PRAGMA journal_mode = WAL;" + _SCHEMA)
+            self.db.executescript(_SCHEMA)
         elif owner != _APPLICATION_ID:
             raise sqlite3.DatabaseError("it is not a usage file of ollama-sidecar")
         elif version != FORMAT_VERSION:
@@ -76,9 +84,16 @@ class UsageFile:
     def close(self) -> None:
         self.db.close()
 
+    def is_in_place(self) -> bool:
+        """False once the file has been moved, deleted or replaced."""
+        return self._path.exists() and os.path.samestat(self._path.stat(), self._opened)
+
     def rows(self, since: str) -> sqlite3.Cursor:
         """Tuples in the order of Row's fields."""
         return self.db.execute("SELECT * FROM usage WHERE day >= ? ORDER BY day, caller, model", (since,))
+
+    def callers_and_models(self, day: str) -> set[tuple[str, str]]:
+        return set(self.db.execute("SELECT caller, model FROM usage WHERE day = ?", (day,)))
 
     def quotas(self, day: str) -> dict[Account, float]:
         found = self.db.execute("SELECT rule, unit, key, used FROM quotas WHERE day = ?", (day,))
@@ -86,8 +101,8 @@ class UsageFile:
 
     def write(self, rows: Iterable[Row], day: str, quotas: Mapping[Account, float]) -> None:
         """Add to the usage and set the day's quota counts, all or nothing. Only counts that changed are written."""
-        if not self._is_checked:
-            self._check_pages()
+        if not self._is_prepared:
+            self._prepare_to_write()
         before = self._quotas_written if day == self._day else {}
         changed = [(day, *account, used) for account, used in quotas.items() if before.get(account) != used]
         forgotten = [(day, *account) for account in before if account not in quotas]
@@ -96,15 +111,20 @@ class UsageFile:
             self.db.executemany("INSERT OR REPLACE INTO quotas VALUES (?,?,?,?,?)", changed)
             self.db.executemany("DELETE FROM quotas WHERE (day, rule, unit, key) = (?,?,?,?)", forgotten)
             if day != self._day:
-                oldest = date.fromisoformat(day) - timedelta(days=DAYS_KEPT)
-                self.db.execute("DELETE FROM usage WHERE day < ?", (oldest.isoformat(),))
-                self.db.execute("DELETE FROM quotas WHERE day < ?", (day,))
+                self._delete_old("usage", day, DAYS_KEPT)
+                self._delete_old("quotas", day, QUOTA_DAYS_KEPT)
         self._day = day
         self._quotas_written = quotas
 
-    def _check_pages(self) -> None:
+    def _delete_old(self, table: str, today: str, days_kept: int) -> None:
+        """The clock may be wrong, so a day goes only if it is old both by the clock and by the days stored after it."""
+        oldest_by_clock = (date.fromisoformat(today) - timedelta(days=days_kept)).isoformat()
+        oldest_by_count = f"SELECT DISTINCT day FROM {table} ORDER BY day DESC LIMIT 1 OFFSET {days_kept}"
+        self.db.execute(f"DELETE FROM {table} WHERE day < min(?, ({oldest_by_count}))", (oldest_by_clock,))
+
+    def _prepare_to_write(self) -> None:
         (verdict,) = self.db.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
             raise sqlite3.DatabaseError(f"it is damaged: {verdict}")
-        self.db.execute("PRAGMA synchronous = NORMAL")
-        self._is_checked = True
+        self.db.execute("PRAGMA journal_mode = DELETE")  # a file remembers if it was given a write-ahead log
+        self._is_prepared = True

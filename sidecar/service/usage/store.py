@@ -14,6 +14,7 @@ from sidecar.proxy.calendar import today
 from sidecar.proxy.chores import event_or_timeout, log_fault
 from sidecar.proxy.record import UNKNOWN_MODEL, Record
 from sidecar.proxy.scheduler_driver import SchedulerDriver
+from sidecar.service import state_folder
 from sidecar.service.usage.file import Row, UsageFile
 
 log = structlog.get_logger()
@@ -37,15 +38,12 @@ class UsageStore:
         self._unwritten: _Sums = {}
         self._day = ""
         self._rows_today: set[tuple[str, str]] = set()
+        self._restored_day = ""
         self._stopping = asyncio.Event()
 
     async def restore(self) -> None:
-        self._day = today()
         try:
-            counts, self._rows_today = await asyncio.to_thread(self._read, self._day)
-            with self._driver.tell() as (scheduler, _):
-                for account, used in counts.items():
-                    scheduler.add_quota_use(account, used)
+            await self._restore_today()
         except Exception as error:
             self._report(error)
 
@@ -76,26 +74,55 @@ class UsageStore:
 
     async def flush(self) -> None:
         """With a problem it tries even if there is nothing to write, so that the problem ends when its cause does."""
-        if not self._unwritten and not self.problem:
-            return
-        sums = self._unwritten
-        self._unwritten = {}
-        views = self._driver.views
         try:
-            await asyncio.to_thread(self._write, sums, views.quota_day() or today(), views.quota_use())
+            await self._restore_today()
+            if self._unwritten or self.problem or not await asyncio.to_thread(self._is_in_place):
+                await self._write_unwritten()
         except Exception as error:
             self._report(error)
-            for key, figures in sums.items():
-                self._sum(key, figures)
         else:
             if self.problem:
                 log.info("usage is being stored again", file=str(self._path))
             self.problem = None
 
-    def _row_for(self, caller: str, model: str, is_configured: bool) -> tuple[str, str, str]:
-        if today() != self._day:
-            self._day = today()
+    async def _restore_today(self) -> None:
+        """Each day begins with no counts in memory. After a restart or a jump of the clock, the file has some."""
+        views = self._driver.views
+        day = today()
+        if day == views.quota_day() == self._restored_day:
+            return
+        self._restored_day = ""
+        counts, rows = await asyncio.to_thread(self._read, day)
+        with self._driver.tell() as (scheduler, _):
+            if views.quota_day() != day:
+                return
+            for account, used in counts.items():
+                missing = used - views.quota_count(account).used  # the cluster's store may have restored it already
+                scheduler.add_quota_use(account, max(missing, 0))
+        self._begin_rows(day)
+        self._rows_today |= rows
+        self._restored_day = day
+
+    async def _write_unwritten(self) -> None:
+        views = self._driver.views
+        if views.quota_day() != self._restored_day:  # the day has just changed, and the next flush restores it
+            return
+        sums = self._unwritten
+        self._unwritten = {}
+        try:
+            await asyncio.to_thread(self._write, sums, views.quota_day(), views.quota_use())
+        except Exception:
+            for key, figures in sums.items():
+                self._sum(key, figures)
+            raise
+
+    def _begin_rows(self, day: str) -> None:
+        if day != self._day:
+            self._day = day
             self._rows_today = set()
+
+    def _row_for(self, caller: str, model: str, is_configured: bool) -> tuple[str, str, str]:
+        self._begin_rows(today())
         if len(self._rows_today) < ROWS_A_DAY or is_configured:
             self._rows_today.add((caller, model))
         return self._day, caller if (caller, model) in self._rows_today else OTHERS, model
@@ -105,15 +132,23 @@ class UsageStore:
         self._unwritten[key] = tuple(map(add, earlier, figures)) if earlier else figures
 
     def _read(self, day: str) -> tuple[dict[Account, float], set[tuple[str, str]]]:
-        self._file = UsageFile(self._path, writable=True)
-        return self._file.quotas(day), {(caller, model) for _, caller, model, *_ in self._file.rows(day)}
+        file = self._open()
+        return file.quotas(day), file.callers_and_models(day)
 
     def _write(self, sums: _Sums, day: str, quota_use: Mapping[Account, float]) -> None:
-        if self._file and (self.problem or not self._path.exists()):  # it may have been moved aside, or mended
+        self._open().write((Row._make((*key, *figures)) for key, figures in sums.items()), day, quota_use)
+
+    def _is_in_place(self) -> bool:
+        return self._file is not None and self._file.is_in_place()
+
+    def _open(self) -> UsageFile:
+        if self._file and (self.problem or not self._is_in_place()):  # after a problem, it may have been mended
             self._file.close()
             self._file = None
-        self._file = self._file or UsageFile(self._path, writable=True)
-        self._file.write((Row._make((*key, *figures)) for key, figures in sums.items()), day, quota_use)
+        if not self._file:
+            state_folder.make(self._path.parent)
+            self._file = UsageFile(self._path, writable=True)
+        return self._file
 
     def _report(self, error: Exception) -> None:
         is_expected = isinstance(error, sqlite3.Error | OSError)
