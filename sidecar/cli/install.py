@@ -13,10 +13,10 @@ from textwrap import indent
 from typing import NamedTuple
 
 from sidecar.cli import Failure
-from sidecar.cli.installer import ollama_service, package_copy, paths
+from sidecar.cli.installer import builds, ollama_service, paths
 from sidecar.cli.installer.ollama_service import Ollama, wait_for_answer
-from sidecar.cli.installer.paths import CONFIG, OLLAMA, SERVICE, SOCKET
-from sidecar.cli.installer.plan import Change, applied, output, require_root, systemctl, write
+from sidecar.cli.installer.paths import CONFIG, DRAIN, OLLAMA, SERVICE, SOCKET
+from sidecar.cli.installer.plan import Change, applied, output, require_root, show_dry_run, systemctl, write
 from sidecar.config.consistency import points_at_itself
 from sidecar.config.load import ConfigError, load
 from sidecar.config.values import Address
@@ -36,49 +36,61 @@ def run(arguments: Namespace) -> None:
     upstream = ollama_service.new_address(ollama)
     notes = list(disagreements(CONFIG, ollama, upstream)) if os.path.lexists(CONFIG) else []
     plan = _plan(ollama, upstream)
-    if arguments.dry_run:
-        print(*plan.changes, *(f"systemctl {command}" for command in plan.commands), sep="\n")
-        print(f"check that a request to {ollama.address.reachable} passes, and roll back if none does")
-        print("\nThis was a dry run: nothing was changed.")
+    if not plan:
+        print("The installed program and its units are up to date. Nothing was changed, and nothing was restarted.")
+    elif arguments.dry_run:
+        check = f"check that a request to {ollama.address.reachable} passes, and roll back if none does"
+        show_dry_run(*plan.changes, *(f"systemctl {command}" for command in plan.commands), check)
     else:
         _carry_out(plan, ollama.address, upstream)
+        builds.remove_unused()
         print(f"\nThe sidecar serves {_listen(ollama)}, and Ollama is behind it on {upstream}.")
-        print(f"Settings: {CONFIG}\nQueue:    sudo ollama-sidecar top\nLog:      journalctl -u ollama-sidecar -f")
+        print(f"Settings: {CONFIG}")
+        print("Queue:    sudo ollama-sidecar top")
+        print("Log:      sudo journalctl -u ollama-sidecar -f")
     for note in notes:
         print(f"Note: {CONFIG} is kept as it is. {note}", file=sys.stderr)
 
 
-def _plan(ollama: Ollama, upstream: Address) -> Plan:
+def _plan(ollama: Ollama, upstream: Address) -> Plan | None:
     address = ollama.address
     flags = f"SIDECAR_LISTEN={_listen(ollama)} SIDECAR_UPSTREAM=http://{upstream}"
     changes = [
-        *_program(),
+        *builds.changes(),
+        *_command(),
         *([] if os.path.lexists(CONFIG) else write(CONFIG, first_config(ollama, upstream))),
         *_unit(paths.SERVICE_UNIT),
+        *_unit(paths.DRAIN_UNIT),
+        *_unit(paths.SOCKET_UNIT),
+        *_unit(paths.OLLAMA_DROP_IN),
         *write(paths.SERVICE_ADDRESSES, f"[Service]\nEnvironment={flags}\n"),
     ]
     moves = [
-        *_unit(paths.SOCKET_UNIT),
         *write(
             paths.SOCKET_ADDRESS, f"[Socket]\nListenStream=\nListenStream={address if address.host else address.port}\n"
         ),
         *write(paths.OLLAMA_ADDRESS, f"OLLAMA_HOST={upstream}\n"),
-        *_unit(paths.OLLAMA_DROP_IN),
     ]
-    if not moves and not ollama_service.problem(upstream):  # an upgrade: the socket stays open, and models loaded
-        restart = ["daemon-reload", f"restart {SERVICE}"]
-        return Plan(changes, restart, [], restart)
+    if not moves:
+        return _upgrade(changes, upstream)
     stop = f"stop {SOCKET} {SERVICE}"
     commands = ["daemon-reload", stop, f"restart {OLLAMA}", f"start {SERVICE}"]
     as_before = f"restart {OLLAMA}" if ollama.is_running else f"stop {OLLAMA}"
     return Plan(changes + moves, commands, [stop, f"reset-failed {SOCKET} {SERVICE}"], ["daemon-reload", as_before])
 
 
-def _program() -> Iterator[Change]:
-    if paths.OWN_PACKAGE.resolve() != package_copy.SOURCE:
-        if paths.PROGRAM.exists() and not paths.OWN_PACKAGE.is_dir():
-            raise Failure(f"{paths.PROGRAM} is where the service's copy goes, and holds something else; move it away")
-        yield Change("copy the program to", paths.PROGRAM, package_copy.make, package_copy.describe())
+def _upgrade(changes: list[Change], upstream: Address) -> Plan | None:
+    """Neither the socket nor the service is ever stopped: systemd would close the connections that it holds."""
+    for_ollama = [f"restart {OLLAMA}"] if ollama_service.problem(upstream) else []
+    for_sidecar = [f"restart {SERVICE}"] if changes or not ollama_service.runs_as_written(SERVICE) else []
+    if not for_ollama and not for_sidecar:
+        return None
+    commands = ["daemon-reload", *for_ollama, *for_sidecar]
+    before_undo = [] if paths.DRAIN_UNIT.exists() else [f"stop {DRAIN}"]
+    return Plan(changes, commands, before_undo, ["daemon-reload", *for_sidecar])
+
+
+def _command() -> Iterator[Change]:
     if not os.path.lexists(paths.COMMAND):
         yield Change("link", paths.COMMAND, lambda new: new.symlink_to(paths.LAUNCHER), f"to {paths.LAUNCHER}")
 
@@ -139,7 +151,7 @@ def _carry_out(plan: Plan, address: Address, upstream: Address) -> None:
     except BaseException as error:
         _try_each(plan.after_undo if has_begun else [])
         if isinstance(error, Failure):
-            more = "`journalctl -u ollama -u ollama-sidecar` has the whole log"
+            more = "`sudo journalctl -u ollama -u ollama-sidecar` has the whole log"
             raise Failure(f"{error}\n{log}The install was rolled back; {more}.") from None
         raise
 

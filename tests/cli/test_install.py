@@ -1,22 +1,23 @@
-"""What `install` plans, copies and rolls back. Only tests/real/test_systemd.py really installs."""
+"""What `install` plans, copies and rolls back. Only the systemd tests in tests/real really install."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 from importlib import resources
 from pathlib import Path
 
 import pytest
 
-from sidecar.cli import Failure, install
-from sidecar.cli.installer import package_copy, paths
+from sidecar.cli import Failure, install, main
+from sidecar.cli.installer import builds, package_copy, paths
 from sidecar.cli.installer.ollama_service import Ollama, new_address
 from sidecar.cli.installer.plan import Change, applied, write
 from sidecar.config.load import parse
 from sidecar.config.values import Address
 from tests.support import needs
-from tests.support.process import command
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="systemd is Linux's")
 
@@ -25,7 +26,7 @@ LOCAL, PUBLIC = Ollama(Address("127.0.0.1", 11434), None, True), Ollama(Address(
 
 
 @pytest.fixture
-def dry_run(tmp_path):
+def dry_run(tmp_path, monkeypatch, capsys):
     """`install --dry-run`, with a systemctl that shows these properties of ollama.service and can do nothing else."""
     if paths.CONFIG.exists() or paths.SERVICE_UNIT.exists():
         pytest.skip("the plan depends on the sidecar that is installed on this machine")
@@ -34,7 +35,15 @@ def dry_run(tmp_path):
     systemctl.chmod(0o755)
     stock = {"LoadState": "loaded", "NeedDaemonReload": "no", "ActiveState": "active"}
     stock |= {"Environment": "PATH=/usr/bin", "EnvironmentFiles": "", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    return lambda **properties: command("install", "--dry-run", env=stock | properties)
+    monkeypatch.setattr(package_copy, "PACKAGES", Path(sysconfig.get_path("purelib")).resolve())  # as if not editable
+    monkeypatch.setattr(sys, "argv", ["ollama-sidecar", "install", "--dry-run"])
+
+    def run(**properties):
+        for name, value in (stock | properties).items():
+            monkeypatch.setenv(name, value)
+        return main(), *capsys.readouterr()
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -49,18 +58,18 @@ def dry_run(tmp_path):
         ('"OLLAMA_HOST=[::1]:9000"', "[::1]:9000", False),
     ],
 )
-async def test_the_socket_takes_the_address_that_ollama_had(dry_run, environment, listens, any_host):
-    code, plan, _ = await dry_run(Environment=environment)
+def test_the_socket_takes_the_address_that_ollama_had(dry_run, environment, listens, any_host):
+    code, plan, _ = dry_run(Environment=environment)
     assert code == 0
     assert f"ListenStream={listens}\n" in plan
     assert ('allowedHosts: ["*"]' in plan) == any_host
 
 
-async def test_the_last_environment_file_wins(dry_run, tmp_path):
+def test_the_last_environment_file_wins(dry_run, tmp_path):
     (tmp_path / "a.env").write_text("OLLAMA_HOST=:1\nTOKEN=secret\n")
     (tmp_path / "b.env").write_text('OLLAMA_HOST="127.0.0.1:2"\n# OLLAMA_HOST=:3\n')
     files = f"{tmp_path}/*.env (ignore_errors=no)\n{tmp_path}/absent (ignore_errors=yes)"
-    _, plan, _ = await dry_run(Environment="OLLAMA_HOST=:4", EnvironmentFiles=files)
+    _, plan, _ = dry_run(Environment="OLLAMA_HOST=:4", EnvironmentFiles=files)
     assert "ListenStream=127.0.0.1:2\n" in plan
     assert "secret" not in plan
 
@@ -75,8 +84,8 @@ async def test_the_last_environment_file_wins(dry_run, tmp_path):
         ({"PATH": "/nonexistent"}, "without systemd, use `ollama-sidecar serve`"),
     ],
 )
-async def test_what_cannot_be_installed_is_explained(dry_run, properties, says):
-    code, plan, error = await dry_run(**properties)
+def test_what_cannot_be_installed_is_explained(dry_run, properties, says):
+    code, plan, error = dry_run(**properties)
     assert (code, plan) == (1, "")
     assert says in error
 
@@ -142,22 +151,72 @@ def test_changes_are_undone_by_an_interruption_or_a_failed_write(tmp_path, chang
     assert contents(tmp_path) == before
 
 
-def test_the_copy_runs_by_itself_and_holds_only_what_it_needs(tmp_path):
+@pytest.fixture
+def packages(tmp_path, monkeypatch):
+    """A private venv's packages: the sidecar, and one dependency."""
+    folder = tmp_path / "site-packages"
+    shutil.copytree(needs.ROOT / "sidecar", folder / "sidecar")
+    (folder / "dependency-1.dist-info").mkdir(mode=0o700)
+    (folder / "dependency.py").touch(mode=0o600)
+    folder.chmod(0o700)
+    monkeypatch.setattr(package_copy, "PACKAGES", folder)
+    return folder
+
+
+def test_the_copy_runs_by_itself_and_all_can_read_it(tmp_path, packages):
     package_copy.make(tmp_path / "made")
+    shutil.rmtree(packages)
     copy = (tmp_path / "made").rename(tmp_path / "moved here")
     (tmp_path / "link").symlink_to(copy / "bin/ollama-sidecar")
-    # It has imported the whole server by the time it refuses the flag.
-    result = subprocess.run([tmp_path / "link", "serve", "--listen", ":none"], capture_output=True, text=True)
-    assert result.returncode == 2
-    assert "--listen: expected" in result.stderr
-    assert (copy / "packages/sidecar/systemd/ollama-sidecar.service").exists()
-    assert not (copy / "packages/pytest").exists()
+    assert subprocess.check_output([tmp_path / "link", "--version"], text=True).startswith("ollama-sidecar ")
+    assert {path.stat().st_mode & 0o777 for path in copy.rglob("*")} == {0o644, 0o755}
 
 
-def test_a_program_that_pip_did_not_install_is_not_copied(monkeypatch):
-    monkeypatch.setattr(sys, "path", [])
-    with pytest.raises(Failure, match="pip did not install"):
-        package_copy.describe()
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    monkeypatch.setattr(builds, "PROGRAM", tmp_path / "opt")
+    monkeypatch.setattr(builds, "LAUNCHER", tmp_path / "opt/bin/ollama-sidecar")
+    monkeypatch.setattr(package_copy, "require_venv", lambda: None)
+    return tmp_path / "opt"
+
+
+def install_build():
+    with applied(list(builds.changes())):
+        return builds.LAUNCHER.resolve().parents[1]
+
+
+def test_a_build_is_current_until_its_code_or_its_python_changes(packages, program, monkeypatch):
+    build = install_build()
+    (packages / "dependency-1.dist-info/direct_url.json").write_text("another checkout")
+    (packages / "dependency.py").touch()
+    assert not list(builds.changes())
+    with monkeypatch.context() as upgraded:
+        upgraded.setattr("platform.python_version", lambda: "3.99.0")
+        assert list(builds.changes())
+    (build / "packages/dependency.py").unlink()
+    assert [change.path for change in builds.changes()] == [build]
+
+
+def test_the_old_build_stays_in_its_place_until_it_is_removed_as_unused(packages, program):
+    old = install_build()
+    (packages / "dependency.py").write_text("VERSION = 2")
+    new = install_build()
+    assert (old / "packages/dependency.py").read_text() == ""
+    assert (new / "packages/dependency.py").read_text() == "VERSION = 2"
+    builds.remove_unused()
+    assert set(program.iterdir()) == {program / "bin", new}
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(packages, program):
+    (program / "bin").mkdir(parents=True)
+    (program / "bin/ollama-sidecar").write_text("somebody's venv")
+    with pytest.raises(Failure, match="holds something else"):
+        list(builds.changes())
+
+
+def test_a_checkout_is_not_copied():
+    with pytest.raises(Failure, match=r"use `./run install` or pipx"):
+        package_copy.require_venv()
 
 
 def test_the_units_name_the_paths_that_install_writes():

@@ -2,122 +2,30 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
-from tests.support import needs, real_ollama
-from tests.support.container import VENV, Container, wait_for
+from tests.support import real_ollama
+from tests.support.container import wait_for
+from tests.support.machine import CLONE, CONFIG, CURL, DRY_RUN, INSTALL, OLLAMA_UNIT, as_alice, booted
 from tests.support.process import chat, key_entry
 
 pytestmark = pytest.mark.xdist_group("systemd")
 
-CONFIG = "/etc/ollama-sidecar/config.yaml"
-INSTALL = f"umask 077; {VENV}/bin/ollama-sidecar install"
-CURL = "curl --silent --show-error --fail-with-body --max-time 120"
-# As Ollama's install script writes it.
-OLLAMA_UNIT = """\
-[Unit]
-Description=Ollama Service
-After=network-online.target
-
-[Service]
-ExecStart=/opt/ollama/bin/ollama serve
-User=ollama
-Group=ollama
-Restart=always
-RestartSec=3
-Environment="PATH=/usr/local/bin:/usr/bin:/bin"
-
-[Install]
-WantedBy=default.target
-"""
-OLLAMA_OVERRIDE = """\
-[Service]
-Environment=OLLAMA_MODELS=/models OLLAMA_NOPRUNE=1 OLLAMA_NO_CLOUD=1 "OLLAMA_NUM_PARALLEL=2"
-EnvironmentFile=-/etc/default/ollama
-"""
-
-
-class Machine(Container):
-    def show(self, name, unit="ollama-sidecar"):
-        return self.run(f"systemctl show --value --property={name} {unit}")
-
-    def files(self):
-        """Everything that install may touch, with its content."""
-        places = "/etc/systemd/system /etc/ollama-sidecar /usr/local/bin"
-        listing = (
-            f"find {places} /opt -maxdepth 2 -not -path '/opt/ollama/*'; find {places} -type f -exec md5sum {{}} +"
-        )
-        return sorted(self.attempt(f"set +e; {listing}").stdout.splitlines())
-
-    def get(self, path, address="127.0.0.1:11434", options=""):
-        return self.attempt(f"{CURL} {options} http://{address}{path}")
-
-    def is_sidecar(self, address="127.0.0.1:11434"):
-        wait_for(lambda: self.get("/", address).returncode == 0)
-        return self.get("/sidecar/health", address).returncode == 0
-
-    def chat(self, user="root", options="", address="127.0.0.1:11434"):
-        command = f"runuser -u {user} -- {CURL} {options} --data @- http://{address}/api/chat"
-        return json.loads(self.attempt(command, json.dumps(chat(model=real_ollama.MODEL))).stdout)
-
-    def journal(self, query=""):
-        lines = self.run(f"journalctl -u ollama-sidecar --all --output=json {query}").splitlines()
-        return [json.loads(line) for line in lines]
-
-    def logged(self, query):
-        return wait_for(lambda: self.journal(query))[-1]
-
-    def says(self, text, query=""):
-        return [entry for entry in self.journal(query) if text in entry["MESSAGE"]]
-
-    def requests_during(self, script):
-        """Runs it while a client makes one new connection after another, and gives each one's status."""
-        ask = "curl -s -o /dev/null -m 60 -w '%{http_code}\\n' http://127.0.0.1:11434/api/version || true"
-        client = self.start(
-            f"rm -f /run/done; for n in $(seq 2000); do {ask}; [ -e /run/done ] && break; sleep .05; done"
-        )
-        first = client.stdout.readline()
-        try:
-            result = self.attempt(script)
-        finally:
-            self.run("touch /run/done")
-        return result, (first + client.communicate(timeout=120)[0]).split()
-
 
 @pytest.fixture(scope="module")
 def machine():
-    prefix = Path(needs.program("ollama")).resolve().parents[1]
-    models = real_ollama.HOME / ".ollama/models"
-    unbooted = Machine({"/checkout": needs.ROOT, "/opt/ollama": prefix, "/models": models})
-    with real_ollama.RealOllama():
-        pass  # it has made the models
-    with unbooted as machine:
-        machine.write("/etc/systemd/system/ollama.service", OLLAMA_UNIT)
-        machine.write("/etc/systemd/system/ollama.service.d/override.conf", OLLAMA_OVERRIDE)
-        machine.run(f"""
-            systemctl enable --now ollama
-            mkdir /tmp/source; cd /checkout
-            cp -r sidecar conf systemd setup.cfg pyproject.toml README.md /tmp/source
-            {VENV}/bin/pip wheel --quiet --no-index --no-deps --no-build-isolation --wheel-dir /tmp/dist /tmp/source
-            {VENV}/bin/pip install --quiet --no-index /tmp/dist/*.whl
-            rm -r /tmp/source
-        """)
-        assert not machine.is_sidecar()
-        machine.stock = machine.files()
+    with booted() as machine:
         yield machine
 
 
 @pytest.fixture
 def installed(machine):
-    if machine.show("LoadState") != "loaded":  # when a step is run alone
-        machine.run(INSTALL)
-    return machine
+    return machine.ensure_installed()  # for a step that is run alone
 
 
 def test_a_dry_run_changes_nothing(machine):
-    plan = machine.run(f"{INSTALL} --dry-run")
+    plan = machine.run(DRY_RUN)
     assert "OLLAMA_HOST=127.0.0.1:11436" in plan
     assert "systemctl restart ollama.service" in plan
     assert machine.files() == machine.stock
@@ -137,7 +45,7 @@ def test_a_failed_install_is_rolled_back(machine):
 
 
 def test_install_puts_the_sidecar_on_ollamas_address(machine):
-    machine.run(INSTALL)
+    assert "sudo journalctl -u ollama-sidecar" in machine.run(INSTALL)
     assert machine.is_sidecar()
     assert not machine.is_sidecar("127.0.0.1:11436")
     assert machine.chat()["eval_count"] == 3
@@ -155,9 +63,7 @@ def test_the_service_is_sandboxed_and_its_units_are_valid(installed):
     verdict = installed.run("systemd-analyze security ollama-sidecar").splitlines()[-1]
     print(verdict)
     assert float(re.search(r": (\d+\.\d)", verdict)[1]) <= 1.5
-    assert (
-        installed.run("systemd-analyze verify ollama-sidecar.service ollama-sidecar.socket ollama.service 2>&1") == ""
-    )
+    assert installed.run("systemd-analyze verify /etc/systemd/system/ollama*.service ollama-sidecar.socket 2>&1") == ""
 
 
 def test_the_journal_can_be_searched_by_field_and_level(installed):
@@ -239,16 +145,61 @@ def test_the_watchdog_replaces_a_frozen_sidecar(installed):
     assert installed.says("Watchdog timeout")
 
 
+def test_install_restarts_nothing_when_nothing_changed(installed):
+    pids = installed.show("MainPID", "ollama ollama-sidecar")
+    installed.pull()
+    for command in (DRY_RUN, INSTALL, "ollama-sidecar install"):
+        assert "nothing was restarted" in installed.run(command)
+    assert installed.show("MainPID", "ollama ollama-sidecar") == pids
+
+
+def test_install_starts_a_sidecar_that_is_up_to_date_but_stopped(installed):
+    installed.run("systemctl stop ollama-sidecar.socket")
+    installed.run(INSTALL)
+    assert installed.is_sidecar()
+
+
+def test_install_only_starts_an_ollama_that_is_stopped(installed):
+    pid = installed.show("MainPID")
+    installed.run(f"systemctl stop ollama; {INSTALL}")
+    assert installed.chat()["done"]
+    assert installed.show("MainPID") == pid
+
+
+def test_an_upgrade_is_one_restart_and_the_old_process_keeps_its_files_while_it_drains(installed):
+    old_build = installed.run("echo /opt/ollama-sidecar/build-*")
+    untouched = installed.show("InvocationID", "ollama ollama-sidecar.socket")
+    installed.run(f"echo '# Another comment.' >> {CLONE}/systemd/ollama-sidecar.socket")
+    installed.change_build()
+    body = json.dumps(chat(2000, "Tell a long story.", real_ollama.MODEL, stream=True, num_thread=1))
+    client = installed.start(f"exec {CURL} --no-buffer --data '{body}' http://127.0.0.1:11434/api/chat")
+    client.stdout.readline()
+    upgrade = installed.start(INSTALL)
+    wait_for(lambda: installed.show("ActiveState") == "deactivating")
+    assert f"{old_build}/packages" in installed.run(f"cat /proc/{installed.show('MainPID')}/cmdline")
+    installed.run(f"test -e {old_build}/packages/sidecar/__init__.py")
+    client.stdout.close()  # which ends the answer
+    client.wait()
+
+    printed = upgrade.communicate()[0]
+    assert upgrade.returncode == 0
+    assert re.findall("^systemctl (.*)", printed, re.MULTILINE) == ["daemon-reload", "restart ollama-sidecar.service"]
+    assert installed.show("InvocationID", "ollama ollama-sidecar.socket") == untouched
+    assert installed.show("FileDescriptorStoreMax") == "2"
+    installed.run(f"test ! -e {old_build}")
+
+
 def test_a_failed_upgrade_brings_the_old_version_back(installed):
-    module = f"{VENV}/lib/python3.11/site-packages/sidecar/cli/serve.py"
-    installed.run(f"cp {module} /tmp/serve.py; echo 'import a_missing_module' >> {module}")
+    installed.run(f"echo 'import a_missing_module' >> {CLONE}/sidecar/cli/serve.py")
     before = installed.files()
     result, statuses = installed.requests_during(INSTALL)
-    installed.run(f"cp /tmp/serve.py {module}")
+    installed.pull()
     assert "a_missing_module" in result.stderr
     assert "was rolled back" in result.stderr
     assert set(statuses) == {"200"}
     assert installed.files() == before
+    assert installed.show("ActiveState", "ollama-sidecar-drain") == "active"
+    assert installed.run(f"find {CLONE} -user root") == ""  # although pip had work to do under sudo
 
 
 def test_an_upgrade_from_a_python_under_home_disturbs_nobody(installed):
@@ -257,12 +208,15 @@ def test_an_upgrade_from_a_python_under_home_disturbs_nobody(installed):
         mkdir -p /home/alice/.pyenv/bin /home/alice/.pyenv/lib; cd /home/alice/.pyenv
         cp /usr/bin/python3.11 bin; cp -a /usr/lib/python3.11 lib
     """)
-    upgrade = f"PYTHONPATH={VENV}/lib/python3.11/site-packages /home/alice/.pyenv/bin/python3.11 -m sidecar install"
-    result, statuses = installed.requests_during(upgrade)
+    installed.run(f"rm -r {CLONE}/.venv")
+    installed.run(as_alice("env PYTHON=/home/alice/.pyenv/bin/python3.11 ./run install --dry-run"))
+    result, statuses = installed.requests_during(INSTALL)
     assert result.returncode == 0, result.stderr
     assert set(statuses) == {"200"}
     assert installed.show("MainPID") != pid
-    assert installed.run(f"readlink /proc/{installed.show('MainPID')}/exe").startswith("/opt/ollama-sidecar/python/")
+    assert re.match(
+        r"/opt/ollama-sidecar/build-\w+/python/", installed.run(f"readlink /proc/{installed.show('MainPID')}/exe")
+    )
     assert installed.show("MainPID", "ollama") == ollama
     assert installed.run(f"cat {CONFIG}") == config
 
@@ -292,10 +246,20 @@ def test_the_sidecar_starts_whenever_ollama_does(installed):
     assert installed.is_sidecar()
 
 
+def test_a_dry_run_of_uninstall_needs_no_root_and_changes_nothing(installed):
+    before = installed.files(), installed.show("MainPID", "ollama ollama-sidecar")
+    plan = installed.run("runuser -u bob -- ollama-sidecar uninstall --dry-run 2>&1")
+    assert "remove /opt/ollama-sidecar\n" in plan
+    assert "systemctl restart ollama.service" in plan
+    assert "/k/KEY, /as/NAME or /background stop working" in plan
+    assert (installed.files(), installed.show("MainPID", "ollama ollama-sidecar")) == before
+
+
 def test_uninstall_restores_ollama_and_keeps_config_and_state(installed):
-    installed.run("ollama-sidecar uninstall")
+    assert "would write such a key to its journal" in installed.run("ollama-sidecar uninstall 2>&1")
     assert installed.get("/api/version").returncode == 0
     assert not installed.is_sidecar()
     assert [line for line in installed.files() if "/etc/ollama-sidecar" not in line] == installed.stock
+    assert installed.run("systemctl list-units --all --no-legend 'ollama-sidecar*'") == ""
     installed.run(f"test -s {CONFIG}; test -s /var/lib/ollama-sidecar/usage.sqlite3")
-    assert "not installed" in installed.run(f"{VENV}/bin/ollama-sidecar uninstall")
+    assert "not installed" in installed.run(as_alice("sudo ./run uninstall"))

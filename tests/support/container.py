@@ -1,7 +1,7 @@
 """A Debian 12 machine with a real systemd, booted by systemd-nspawn, with no network but its own loopback.
 
-Its image is made once and cached. It holds the project's dependencies and never the project, and what a test
-changes in it is gone when it stops.
+Its image is made once and cached. It holds the project's dependencies, as wheels in /wheels, and never the project.
+A container runs on a copy of the image, so what a test changes outlives a reboot and is gone at the end.
 """
 
 import configparser
@@ -11,20 +11,27 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support import needs
 
-VENV = "/home/alice/venv"
-_PACKAGES = "systemd,systemd-sysv,dbus,python3,python3-venv,curl"
-_SET_UP = f"""
+_PACKAGES = "systemd,systemd-sysv,dbus,python3,python3-venv,curl,sudo,pipx"
+# Only alice has told pip where its packages are, so a pip that runs as root finds none.
+_SET_UP = """
 useradd --system --user-group --create-home --home-dir /usr/share/ollama ollama
-useradd --create-home alice && chmod 700 /home/alice
 useradd --create-home bob
-python3 -m venv {VENV}
-{VENV}/bin/pip install --quiet --no-index --upgrade /wheels/*
+useradd --create-home alice && chmod 700 /home/alice
+echo 'alice ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/alice
+mkdir -p /home/alice/.config/pip
+printf '[global]\\nno-index = true\\nfind-links = /wheels\\n' > /home/alice/.config/pip/pip.conf
+chown -R alice: /home/alice
 """
+_BUILD_TOOLS = ("setuptools>=70.1", "wheel")
+_VALKEY = ("valkey", "async-timeout")  # it needs the second on the image's Python, and maybe not on ours
+_WANTS_REBOOT = 133  # the exit code of systemd-nspawn
 _ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin", "LANG": "C.UTF-8", "HOME": "/root"}
 
 
@@ -34,32 +41,33 @@ class Container:
         if os.geteuid():
             needs.missing("root, to boot a container")
         self._nsenter = needs.program("nsenter")
-        self._boot = [
+        self._image = _image()
+        self._command = [
             needs.program("systemd-nspawn"),
             *("--quiet", "--register=no", "--keep-unit", "--private-network", "--console=passive", "--boot"),
-            *("--volatile=overlay", "--link-journal=no", f"--directory={_image()}"),
-            f"--machine=sidecar-test-{os.getpid()}",
+            *("--link-journal=no", f"--machine=sidecar-test-{os.getpid()}"),
             *(f"--bind-ro={outside}:{inside}" for inside, outside in binds.items()),
         ]
 
     def __enter__(self):
-        environment = os.environ | {"SYSTEMD_NSPAWN_UNIFIED_HIERARCHY": "1"}
-        self._nspawn = subprocess.Popen(self._boot, env=environment, stdout=subprocess.DEVNULL)
-        try:
-            self._init = wait_for(self._find_init)
-            wait_for(lambda: self.attempt("systemctl is-system-running").stdout.strip() in ("running", "degraded"))
-        except BaseException:
-            self.__exit__()
-            raise
+        with ExitStack() as cleanup:
+            self._root = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="sidecar-test-")), "root")
+            subprocess.run(["cp", "--archive", "--reflink=auto", self._image, self._root], check=True)
+            self._power_on()
+            cleanup.callback(self._power_off)
+            self._wait_for_boot()
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *error):
-        self._nspawn.terminate()  # which shuts the machine down
-        try:
-            self._nspawn.wait(20)
-        except subprocess.TimeoutExpired:
-            self._nspawn.terminate()  # and a second time, kills it
-            self._nspawn.wait()
+        self._cleanup.close()
+
+    def reboot(self):
+        """Returns when every unit has started again, or failed to."""
+        self.attempt("systemctl reboot")  # the shutdown may end this command too
+        assert self._nspawn.wait(120) == _WANTS_REBOOT
+        self._power_on()
+        self._wait_for_boot()
 
     def start(self, script):
         """A shell script as root, in the background."""
@@ -81,6 +89,23 @@ class Container:
     def write(self, path, text):
         self.run(f"mkdir -p {Path(path).parent}; cat > {path}", text)
 
+    def _power_on(self):
+        environment = os.environ | {"SYSTEMD_NSPAWN_UNIFIED_HIERARCHY": "1"}
+        command = [*self._command, f"--directory={self._root}"]
+        self._nspawn = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
+
+    def _wait_for_boot(self):
+        self._init = wait_for(self._find_init)
+        wait_for(lambda: self.attempt("systemctl is-system-running").stdout.strip() in ("running", "degraded"))
+
+    def _power_off(self):
+        self._nspawn.terminate()  # which shuts the machine down
+        try:
+            self._nspawn.wait(20)
+        except subprocess.TimeoutExpired:
+            self._nspawn.terminate()  # and a second time, kills it
+            self._nspawn.wait()
+
     def _find_init(self):
         pid = self._nspawn.pid
         assert self._nspawn.poll() is None, "systemd-nspawn could not boot the image"
@@ -101,7 +126,7 @@ def wait_for(condition, timeout=60):
 def _image():
     setup = configparser.ConfigParser()
     setup.read(needs.ROOT / "setup.cfg")
-    wheels = [*setup["options"]["install_requires"].split(), "setuptools>=70.1"]
+    wheels = [*setup["options"]["install_requires"].split(), *_BUILD_TOOLS, *_VALKEY]
     folder = needs.CACHE / "systemd"
     image = folder / hashlib.sha256(repr((_PACKAGES, _SET_UP, wheels)).encode()).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)

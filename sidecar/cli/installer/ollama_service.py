@@ -39,6 +39,11 @@ def is_running(unit: str) -> bool:
     return _state(unit, "ActiveState") not in ("inactive", "failed")
 
 
+def runs_as_written(unit: str) -> bool:
+    """It has started, and systemd has read its files as they are now."""
+    return _state(unit, "ActiveState") == "active" and _state(unit, "NeedDaemonReload") == "no"
+
+
 def find() -> Ollama:
     if (load := _state(OLLAMA, "LoadState")) != "loaded":
         raise Failure(f"systemd has no usable {OLLAMA} ({load}); for any other Ollama, use `ollama-sidecar serve`")

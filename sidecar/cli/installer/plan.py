@@ -95,6 +95,11 @@ def output(*command: str) -> str:
     return result.stdout
 
 
+def show_dry_run(*steps: object) -> None:
+    print(*steps, sep="\n")
+    print("\nThis was a dry run: nothing was changed.")
+
+
 def systemctl(*commands: str) -> None:
     for command in commands:
         print(f"systemctl {command}", flush=True)
