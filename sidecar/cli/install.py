@@ -20,6 +20,7 @@ from sidecar.cli.installer.plan import Change, applied, output, require_root, sh
 from sidecar.config.consistency import points_at_itself
 from sidecar.config.load import ConfigError, load
 from sidecar.config.values import Address
+from sidecar.service import state_folder
 
 
 class Plan(NamedTuple):
@@ -58,7 +59,7 @@ def _plan(ollama: Ollama, upstream: Address) -> Plan | None:
     changes = [
         *builds.changes(),
         *_command(),
-        *([] if os.path.lexists(CONFIG) else write(CONFIG, first_config(ollama, upstream))),
+        *_config(ollama, upstream),
         *_unit(paths.SERVICE_UNIT),
         *_unit(paths.DRAIN_UNIT),
         *_unit(paths.SOCKET_UNIT),
@@ -93,6 +94,14 @@ def _upgrade(changes: list[Change], upstream: Address) -> Plan | None:
 def _command() -> Iterator[Change]:
     if not os.path.lexists(paths.COMMAND):
         yield Change("link", paths.COMMAND, lambda new: new.symlink_to(paths.LAUNCHER), f"to {paths.LAUNCHER}")
+
+
+def _config(ollama: Ollama, upstream: Address) -> Iterator[Change]:
+    if not os.path.lexists(CONFIG):
+        yield from write(CONFIG, first_config(ollama, upstream))
+        last_good = state_folder.SYSTEM_FOLDER / state_folder.LAST_GOOD
+        if os.path.lexists(last_good):  # if it had keys, the service would refuse a file without any
+            yield Change("remove", last_good)
 
 
 def _unit(path: Path) -> list[Change]:
@@ -141,6 +150,7 @@ def _carry_out(plan: Plan, address: Address, upstream: Address) -> None:
             try:
                 has_begun = True
                 systemctl(*plan.commands)
+                output("systemctl", "reload", SERVICE)  # it starts even on a file that it refuses, and this fails then
                 wait_for_answer(upstream)
                 wait_for_answer(address, "/sidecar/ready")
                 wait_for_answer(address)

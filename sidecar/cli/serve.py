@@ -12,19 +12,15 @@ from sidecar.config import values
 from sidecar.config.consistency import points_at_itself
 from sidecar.config.load import ConfigError, parse, read, require_secrets
 from sidecar.config.settings import Settings
-from sidecar.service import listener
+from sidecar.service import last_good, listener, state_folder
 from sidecar.service.log.setup import start_logging
 from sidecar.service.reload import Source
 from sidecar.service.server import serve
 
 
 def run(arguments: Namespace) -> None:
-    path = arguments.config
-    with_flags = partial(_with_flags, arguments)
     try:
-        content = read(path) if path else None
-        settings = with_flags(Settings() if content is None else parse(content, str(path)))
-        require_secrets(settings)
+        settings, source = _first_settings(Source(arguments.config, None, partial(_with_flags, arguments)))
     except ConfigError as error:
         raise Failure(str(error), 2) from None
     try:
@@ -34,9 +30,20 @@ def run(arguments: Namespace) -> None:
         raise Failure(f"cannot listen on {settings.server.listen}: {why}; choose another with --listen") from None
     log_writer = start_logging()
     try:
-        uvloop.run(serve(settings, Source(path, content, with_flags), sockets))
+        uvloop.run(serve(settings, source, sockets))
     finally:
         log_writer.close()
+
+
+def _first_settings(source: Source) -> tuple[Settings, Source]:
+    path = source.path
+    is_socket_held_by_systemd = os.environ.get("LISTEN_PID") == str(os.getpid())
+    if path and is_socket_held_by_systemd:
+        return last_good.choose(source, path, state_folder.folder() / state_folder.LAST_GOOD)
+    content = read(path) if path else None
+    settings = source.with_flags(Settings() if content is None else parse(content, str(path)))
+    require_secrets(settings)
+    return settings, source._replace(content=content)
 
 
 def _with_flags(flags: Namespace, settings: Settings) -> Settings:

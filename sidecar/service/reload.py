@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from sidecar.config.load import ConfigError, parse, read, require_secrets
 from sidecar.config.settings import Settings, spelled
 from sidecar.proxy.chores import event_or_timeout, log_fault
 from sidecar.proxy.handler import Proxy
-from sidecar.service import systemd
+from sidecar.service import state_folder, systemd
+from sidecar.service.files import replace_file
 
 log = structlog.get_logger()
 
@@ -28,6 +30,9 @@ _NEED_RESTART = (
     ("cluster", "password_env"),
 )
 _NO_FILE = "nothing to reload: the sidecar was started without --config"
+_CLOSED = "every request is refused until the configuration is mended"
+_STAYS = "the configuration was not applied; the old one stays in force"
+_ON_LAST_GOOD = "the configuration was not applied; the service has started on the last good one"
 _MOST_CHANGES_SHOWN = 20
 
 
@@ -37,17 +42,31 @@ class Source(NamedTuple):
     path: Path | None
     content: bytes | None
     with_flags: Callable[[Settings], Settings]
+    copy: Path | None = None  # where the last good file is kept, if anywhere
+    problem: str | None = None  # why the file was refused at the start
+    is_closed: bool = False  # and no other could take its place
 
 
 class Reloader:
     def __init__(self, source: Source, proxy: Proxy) -> None:
-        self.problem: str | None = None
         self.path = source.path
+        self._copy = source.copy
+        self._fault = source.problem
+        self._has_accepted_file = not source.problem
         self._handled = source.content  # as it was last read for a reload
         self._with_flags = source.with_flags
         self._proxy = proxy
         self._asked = asyncio.Event()
         self._one_at_a_time = asyncio.Lock()
+        proxy.access.is_closed = source.is_closed
+        if source.problem:
+            log.error(_CLOSED if source.is_closed else _ON_LAST_GOOD, problem=source.problem)
+        else:
+            self._keep_copy()
+
+    @property
+    def problem(self) -> str | None:
+        return f"{_CLOSED}: {self._fault}" if self._fault and self._proxy.access.is_closed else self._fault
 
     def ask(self) -> None:
         self._asked.set()
@@ -71,9 +90,13 @@ class Reloader:
         async with self._one_at_a_time:
             systemd.notify_reloading()
             problem = await self._try(self.path)
-            if problem and problem != self.problem:
-                log.error("the configuration was not applied; the old one stays in force", problem=problem)
-            self.problem = problem
+            if not problem:
+                self._has_accepted_file = True
+                self._proxy.access.is_closed = False
+                await asyncio.to_thread(self._keep_copy)
+            elif problem != self._fault:
+                log.error(_CLOSED if self._proxy.access.is_closed else _STAYS, problem=problem)
+            self._fault = problem
             systemd.notify("READY=1")
             return problem
 
@@ -87,8 +110,16 @@ class Reloader:
             return str(error)
         except Exception as error:  # whatever a file does to the parser, it is only a file that is refused
             log_fault(error)
-            return f"{path}: cannot be understood ({type(error).__name__}); undo the last change to it"
+            return str(not_understood(path, error))
         return None
+
+    def _keep_copy(self) -> None:
+        try:
+            if self._copy and self._handled:
+                state_folder.make(self._copy.parent)
+                replace_file(self._copy, self._handled)
+        except OSError as error:
+            log.warning("no copy of this configuration is kept for the next start", problem=error.strerror)
 
     def _content(self) -> bytes | None:
         with suppress(ConfigError):
@@ -97,8 +128,9 @@ class Reloader:
 
     async def _apply(self, new: Settings) -> None:
         old = self._proxy.settings
-        if old.auth.needs_key and not new.auth.reads_keys:  # as a file that is half saved would
-            raise ConfigError("it lists no keys; to serve callers without one, set auth.required: false")
+        require_keys_kept(old, new)
+        if not self._has_accepted_file:  # or what the start refused would pass as a setting that needs a restart
+            require_startable(new)
         for section, name in _NEED_RESTART:
             current = getattr(getattr(old, section), name)
             if getattr(getattr(new, section), name) != current:
@@ -110,6 +142,21 @@ class Reloader:
         if len(changed) > _MOST_CHANGES_SHOWN:
             changed[_MOST_CHANGES_SHOWN:] = [f"and {len(changed) - _MOST_CHANGES_SHOWN} more"]
         log.info("rate limit configuration reloaded", changes="; ".join(changed) or "none")
+
+
+def require_keys_kept(old: Settings, new: Settings) -> None:
+    if old.auth.needs_key and not new.auth.reads_keys:  # as a file that is half saved would
+        raise ConfigError("it lists no keys; to serve callers without one, set auth.required: false")
+
+
+def require_startable(settings: Settings) -> None:
+    require_secrets(settings)
+    if settings.cluster.url and not find_spec("valkey"):
+        raise ConfigError("cluster.url needs an extra: pip install '.[valkey]' in the checkout, and install again")
+
+
+def not_understood(path: Path, error: Exception) -> ConfigError:
+    return ConfigError(f"{path}: cannot be understood ({type(error).__name__}); undo the last change to it")
 
 
 def changes(old: Any, new: Any, setting: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The state folder: the admin token, the address being served, and stored usage."""
+"""The state folder: the admin token, the address being served, stored usage, and the last good configuration."""
 
 import os
 import secrets
@@ -8,6 +8,7 @@ from pathlib import Path
 TOKEN = "admin-token"
 ADDRESS = "address"
 USAGE = "usage.sqlite3"
+LAST_GOOD = "last-good.yaml"
 SYSTEM_FOLDER = Path("/var/lib/ollama-sidecar")
 
 

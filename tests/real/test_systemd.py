@@ -100,6 +100,30 @@ def test_reload_applies_a_good_file_and_fails_on_a_broken_one(installed):
     installed.write(CONFIG, good)
 
 
+def test_a_restart_on_a_bad_file_leaves_nobody_hanging(installed):
+    good = installed.run(f"cat {CONFIG}")
+    installed.write(CONFIG, good.replace("77", "many"))
+    installed.run("systemctl restart ollama-sidecar")
+    assert installed.chat()["done"]
+    wait_for(lambda: installed.says("started on the last good one", "-p err"))
+    assert "queue.capacity" in installed.run("ollama-sidecar status")
+
+    installed.write(CONFIG, f"{good}\nauth:\n\tkeys: [{key_entry('erin')}]\n")
+    installed.run("systemctl restart ollama-sidecar")
+    assert "configuration has a fault" in installed.chat()["error"]
+    assert "every request is refused" in installed.run("ollama-sidecar status")
+    installed.write(CONFIG, good + "\n")
+    installed.run("systemctl reload ollama-sidecar")
+    assert installed.chat()["done"]
+
+
+def test_an_emptied_state_folder_is_filled_again(installed):
+    installed.run("rm /var/lib/ollama-sidecar/*")
+    wait_for(lambda: installed.attempt("ollama-sidecar status").returncode == 0)
+    installed.chat("bob")
+    wait_for(lambda: "bob@localhost/curl" in installed.attempt("ollama-sidecar usage --csv").stdout)
+
+
 def test_restart_refuses_no_connection_and_reads_the_secrets(installed):
     pid = installed.show("MainPID")
     installed.run(f"""

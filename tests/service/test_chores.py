@@ -47,7 +47,8 @@ async def test_a_reader_that_fails_on_one_record_loses_no_other_record_and_no_ot
 
 
 def reloader_of(path):
-    return reload.Reloader(reload.Source(path, b"{}", lambda settings: settings), SimpleNamespace(settings=Settings()))
+    proxy = SimpleNamespace(settings=Settings(), access=SimpleNamespace(is_closed=False))
+    return reload.Reloader(reload.Source(path, b"{}", lambda settings: settings), proxy)
 
 
 async def test_a_fault_in_the_parser_is_only_a_refused_file(tmp_path, monkeypatch):

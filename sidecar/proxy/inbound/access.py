@@ -30,12 +30,16 @@ class _Verdict(NamedTuple):
 
 class Access:
     def __init__(self, upstream: Upstream, clock: Callable[[], float]) -> None:
+        self.is_closed = False  # while no configuration says who may be served
         self._upstream = upstream
         self._clock = clock
         self._own_name = socket.gethostname().lower()
         self._verdicts: Recent[str, _Verdict] = Recent(256)
 
     async def check(self, exchange: Exchange) -> None:
+        if self.is_closed:
+            message = "the sidecar's configuration has a fault; `ollama-sidecar status` on the server names it"
+            raise Refusal(503, Outcome.INTERNAL_ERROR, message, 30.0)
         headers = exchange.http.headers
         if has_passed(headers, self._upstream.via):
             message = f"the sidecar is pointed at itself through {self._upstream.url}; give it Ollama's address"

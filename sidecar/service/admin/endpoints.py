@@ -70,6 +70,8 @@ class Endpoints:
         breaker = self.driver.views.snapshot(self.driver.clock()).breaker
         if self.proxy.exchanges.is_draining:
             return _json({"status": "stopping", "breaker": breaker}, 503)
+        if self.proxy.access.is_closed:
+            return _json({"status": "configuration refused", "breaker": breaker}, 503)
         if not self.proxy.health.answers:
             return _json({"status": "upstream away", "breaker": breaker}, 503)
         return _json({"status": "ready", "breaker": breaker})
