@@ -6,6 +6,7 @@ import secrets
 import signal
 import socket
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import aiohttp
@@ -22,7 +23,7 @@ from sidecar.proxy.chores import keep_running
 from sidecar.proxy.handler import Proxy
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.client import open_session
-from sidecar.service import listener, state_folder, systemd
+from sidecar.service import listener, state_folder, state_repair, systemd
 from sidecar.service.admin.endpoints import Endpoints
 from sidecar.service.admin.keyless import Keyless
 from sidecar.service.admin.metrics import Gauge, LiveMetrics, RequestMetrics
@@ -92,7 +93,10 @@ class Server:
             tasks = [group.create_task(keep_running(chore)) for chore in chores]
             accept = listener.ConnectionLimit(runner.server, lambda: self._proxy.settings.server.max_connections)
             servers = [await loop.create_server(accept, sock=sock, backlog=listener.BACKLOG) for sock in sockets]
-            self._announce(Address(*servers[0].sockets[0].getsockname()[:2]))
+            address = Address(*servers[0].sockets[0].getsockname()[:2])
+            self._announce(address)
+            repair = partial(state_repair.keep_filled, self._folder, self._stored_token, str(address.reachable))
+            tasks.append(group.create_task(keep_running(repair)))
             await stop.wait()
             await self._stop(servers, runner)
             for task in tasks:
@@ -157,11 +161,11 @@ class Server:
     def _admin_token(self) -> str:
         variable = self._proxy.settings.admin.token_env
         try:
-            stored = state_folder.admin_token(self._folder)
+            self._stored_token = state_folder.admin_token(self._folder)
         except OSError as error:
             log.error("the state folder cannot be written", folder=str(self._folder), problem=error.strerror)
-            stored = secrets.token_urlsafe(32)
-        return os.environ[variable].strip() if variable else stored
+            self._stored_token = secrets.token_urlsafe(32)
+        return os.environ[variable].strip() if variable else self._stored_token
 
     def _announce(self, address: Address) -> None:
         try:
