@@ -24,13 +24,17 @@ def notify_reloading() -> None:
     notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
 
+def holds_socket() -> bool:
+    return os.environ.get("LISTEN_PID") == str(os.getpid())
+
+
 def listening_sockets() -> list[socket.socket]:
     return [socket.socket(fileno=descriptor) for descriptor, name in _inherited() if name != _STORED]
 
 
 def is_restart(stop_signal: int) -> bool:
     """The unit asks for a signal of its own at a restart. After a stop, systemd would throw away what it has stored."""
-    return stop_signal == signal.SIGINT and bool(_inherited())
+    return stop_signal == signal.SIGINT and holds_socket()
 
 
 def store(stored: socket.socket) -> None:
@@ -47,7 +51,7 @@ def take_stored() -> socket.socket | None:
 
 
 def _inherited() -> list[tuple[int, str]]:
-    if os.environ.get("LISTEN_PID") != str(os.getpid()):
+    if not holds_socket():
         return []
     descriptors = range(_FIRST_FD, _FIRST_FD + int(os.environ.get("LISTEN_FDS", "0")))
     names = chain(os.environ.get("LISTEN_FDNAMES", "").split(":"), repeat(""))
