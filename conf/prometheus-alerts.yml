@@ -65,7 +65,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The configuration saved at {{ $labels.instance }} is not in force"
-          description: It may also stop the next start. `ollama-sidecar status` names the fault.
+          description: After a restart, every request may be refused. `ollama-sidecar status` names the fault.
 
       - alert: SidecarUsageNotStored
         expr: sidecar_usage_store_ok == 0

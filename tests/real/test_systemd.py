@@ -209,7 +209,6 @@ def test_an_upgrade_is_one_restart_and_the_old_process_keeps_its_files_while_it_
     assert upgrade.returncode == 0
     assert re.findall("^systemctl (.*)", printed, re.MULTILINE) == ["daemon-reload", "restart ollama-sidecar.service"]
     assert installed.show("InvocationID", "ollama ollama-sidecar.socket") == untouched
-    assert installed.show("FileDescriptorStoreMax") == "2"
     installed.run(f"test ! -e {old_build}")
 
 

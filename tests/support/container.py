@@ -75,6 +75,11 @@ class Container:
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         return subprocess.Popen(command, env=_ENVIRONMENT, text=True, **pipes)
 
+    def start_on_its_network(self, *command):
+        """One of this machine's own programs, in the background."""
+        command = [self._nsenter, "--target", self._init, "--net", *command]
+        return subprocess.Popen(command, cwd=needs.ROOT, stdout=subprocess.PIPE, text=True)
+
     def attempt(self, script, stdin=""):
         process = self.start(script)
         out, err = process.communicate(stdin, timeout=180)
