@@ -74,8 +74,8 @@ class Api(NamedTuple):
     error: Callable[[int, str, str], Json]
     stream_type: str
     separator: bytes  # ends each record of a stream
-    endings: tuple[bytes, ...]  # a stream with none of these was cut short
-    filler: Callable[[str], bytes]
+    endings: tuple[bytes, ...]  # a stream with none of these was cut short, unless none is known
+    filler: Callable[[str], bytes] | None
     prompt_count: bytes
     output_count: bytes
     cached_counts: tuple[bytes, ...] = ()  # the parts of a prompt that `prompt_count` leaves out
@@ -141,6 +141,8 @@ ANTHROPIC = OPENAI_RESPONSES._replace(
     opening_records=2,
     closing_records=3,
 )
+# For any other route that runs a model. Only its answer shows how it streams, so nothing can be sent before that.
+UNKNOWN_API = OPENAI._replace(endings=(), filler=None, closing_records=1)
 
 
 def error_message(body: bytes) -> str | None:

@@ -78,7 +78,7 @@ class Meter:
     @property
     def has_ended(self) -> bool:
         """Whether the stream's closing record was seen."""
-        ending = max(map(self._window.rfind, self._api.endings))
+        ending = max(map(self._window.rfind, self._api.endings), default=-1)
         if any(self._window.find(mark, max(ending, 0)) >= 0 for mark in self._api.continuations):
             return False
         return self._ended or ending >= 0

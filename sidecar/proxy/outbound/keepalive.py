@@ -44,7 +44,8 @@ class KeepAlive:
 
     def _takes_filler(self) -> bool:
         """Ollama answers a request that only loads a model with one JSON object, and callers parse it as one."""
-        return self._exchange.info.streams and not self._exchange.info.only_loads
+        info = self._exchange.info
+        return info.streams and not info.only_loads and self._exchange.route.api.filler is not None
 
     def _takes_interim(self) -> bool:
         http = self._exchange.http
@@ -61,7 +62,7 @@ class KeepAlive:
                 # A 200 cannot be taken back, so it waits until a 404 is ruled out.
                 if not exchange.reply.response and self._takes_filler() and self._catalog.exists(model):
                     await self._replies.begin_early(exchange, self._submission)
-                if exchange.reply.response:
+                if exchange.reply.response and api.filler:
                     await exchange.reply.response.write(CODEX_FILLER if is_for_codex else api.filler(model))
                 elif self._takes_interim():
                     exchange.send_interim(b"102 Processing")

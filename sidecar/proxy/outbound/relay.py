@@ -109,7 +109,7 @@ class Relay:
             heard_at = clock()
 
         # On its OpenAI and Anthropic routes, Ollama swallows an error and ends the stream as if all were well.
-        is_cut_short = bool(is_stream and reply.meter and not reply.meter.has_ended)
+        is_cut_short = bool(is_stream and exchange.route.api.endings and reply.meter and not reply.meter.has_ended)
         if is_cut_short and self._can_continue(exchange):
             await writer.write(chunk, drain=False)
             raise self._cut_short(exchange)
