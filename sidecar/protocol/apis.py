@@ -70,15 +70,30 @@ def _ping(model: str) -> bytes:
 CODEX_FILLER = b'data: {"type":"keepalive"}\n\n'
 
 
+class CountNames(NamedTuple):
+    """The fields in which an answer reports its tokens."""
+
+    prompt: bytes
+    output: bytes
+    cached: tuple[bytes, ...] = ()  # the parts of a prompt that `prompt` leaves out
+
+
+_OLLAMA_COUNTS = CountNames(b"prompt_eval_count", b"eval_count")
+_OPENAI_COUNTS = CountNames(b"prompt_tokens", b"completion_tokens")
+_RESPONSES_COUNTS = CountNames(b"input_tokens", b"output_tokens")
+_ANTHROPIC_COUNTS = _RESPONSES_COUNTS._replace(cached=(b"cache_read_input_tokens", b"cache_creation_input_tokens"))
+_LLAMA_COUNTS = CountNames(b"tokens_evaluated", b"tokens_predicted")
+_LLAMA_TIMINGS = CountNames(b"prompt_n", b"predicted_n", (b"cache_n",))  # also in a stream that asked for no usage
+
+
 class Api(NamedTuple):
     error: Callable[[int, str, str], Json]
     stream_type: str
     separator: bytes  # ends each record of a stream
     endings: tuple[bytes, ...]  # a stream with none of these was cut short, unless none is known
     filler: Callable[[str], bytes] | None
-    prompt_count: bytes
-    output_count: bytes
-    cached_counts: tuple[bytes, ...] = ()  # the parts of a prompt that `prompt_count` leaves out
+    counts: tuple[CountNames, ...]  # the first of these that an answer has
+    result_mark: bytes = b""  # where each of several prompts has counts of its own, the number that follows those
     call: bytes = b'"tool_calls":['  # the rest of its line is a tool call
     error_prefix: bytes = b""
     error_event: Callable[[int, str, str], Json] | None = None  # where a stream's differs from a body's
@@ -87,6 +102,16 @@ class Api(NamedTuple):
     opening_records: int = 0  # these and the closing ones carry no text
     closing_records: int = 1
     durations: tuple[bytes, ...] = ()  # load, prompt and output, in nanoseconds
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.endings)
+
+    def streamed_as(self, content_type: str) -> "Api | None":
+        """What describes the records of an answer of this type. None if it is not a stream."""
+        if content_type.startswith(self.stream_type):
+            return self
+        return _UNKNOWN_LINES if not self.is_known and content_type.startswith(NDJSON) else None
 
     def error_body(self, status: int, message: str, request_id: str) -> bytes:
         return encode(self.error(status, message, request_id))
@@ -103,8 +128,7 @@ OLLAMA_CHAT = Api(
     endings=_field("done", True),
     continuations=_field("done", False),
     filler=_empty_record(message={"role": "assistant", "content": ""}),
-    prompt_count=b"prompt_eval_count",
-    output_count=b"eval_count",
+    counts=(_OLLAMA_COUNTS,),
     durations=(b"load_duration", b"prompt_eval_duration", b"eval_duration"),
 )
 OLLAMA_GENERATE = OLLAMA_CHAT._replace(filler=_empty_record(response=""))
@@ -114,16 +138,14 @@ OPENAI = Api(
     separator=b"\n\n",
     endings=(b"\ndata: [DONE]",),
     filler=_comment,
-    prompt_count=b"prompt_tokens",
-    output_count=b"completion_tokens",
+    counts=(_OPENAI_COUNTS, _LLAMA_TIMINGS),
     error_prefix=b"data: ",
     record_lines=2,
     closing_records=2,
 )
 OPENAI_RESPONSES = OPENAI._replace(
     endings=_field("type", "response.completed", "response.incomplete", "response.failed"),
-    prompt_count=b"input_tokens",
-    output_count=b"output_tokens",
+    counts=(_RESPONSES_COUNTS,),
     call=rb'"delta":"{\"',
     error_prefix=b"event: error\ndata: ",
     error_event=_responses_error,
@@ -134,7 +156,7 @@ OPENAI_RESPONSES = OPENAI._replace(
 ANTHROPIC = OPENAI_RESPONSES._replace(
     error=_anthropic_error,
     error_event=None,
-    cached_counts=(b"cache_read_input_tokens", b"cache_creation_input_tokens"),
+    counts=(_ANTHROPIC_COUNTS,),
     call=b'"partial_json":',
     endings=_field("type", "message_stop"),
     filler=_ping,
@@ -142,7 +164,16 @@ ANTHROPIC = OPENAI_RESPONSES._replace(
     closing_records=3,
 )
 # For any other route that runs a model. Only its answer shows how it streams, so nothing can be sent before that.
-UNKNOWN_API = OPENAI._replace(endings=(), filler=None, closing_records=1)
+UNKNOWN_API = OPENAI._replace(
+    endings=(),
+    filler=None,
+    counts=(_LLAMA_COUNTS, _OLLAMA_COUNTS, _OPENAI_COUNTS, _ANTHROPIC_COUNTS, _LLAMA_TIMINGS),
+    result_mark=b"tokens_cached",
+    closing_records=1,
+)
+_UNKNOWN_LINES = UNKNOWN_API._replace(
+    error=_ollama_error, stream_type=NDJSON, separator=b"\n", error_prefix=b"", record_lines=1
+)
 
 
 def error_message(body: bytes) -> str | None:

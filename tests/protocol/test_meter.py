@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import astuple
 
+from sidecar.protocol.apis import EVENT_STREAM, NDJSON, OPENAI, UNKNOWN_API
 from sidecar.protocol.meter import Meter
 from sidecar.protocol.routes import MODEL_ROUTES
 from sidecar.simulation.answers import shape_of
@@ -75,6 +76,76 @@ def test_mangled_answers_read_the_same_wherever_the_chunks_split(seed):
 def test_anthropics_cached_tokens_are_part_of_the_prompt():
     content = b'{"usage":{"input_tokens":200,"cache_read_input_tokens":9800,"output_tokens":5}}'
     assert read("/v1/messages", False, content)[1].prompt_tokens == 10_000
+
+
+def counted(api, content, content_type="application/json", piece=1 << 20, whole=True):
+    stream_api = api.streamed_as(content_type)
+    meter = Meter(stream_api or api, stream_api is not None)
+    for start in range(0, len(content), piece):
+        meter.feed(content[start : start + piece])
+    assert meter.usage(whole, 77, True) == meter.usage(whole, 77, True)
+    return astuple(meter.usage(whole, 77, True))[1:4]
+
+
+def events(*records):
+    return b"".join(b"data: %b\n\n" % json.dumps(record).encode() for record in records)
+
+
+TIMINGS = {"timings": {"cache_n": 9800, "prompt_n": 200, "predicted_n": 5}}
+LLAMA_PIECE = {"content": "hi", "stop": False, "tokens_predicted": 1, "tokens_evaluated": 10_000}
+LLAMA_RESULT = LLAMA_PIECE | {"stop": True, "tokens_predicted": 5, "tokens_cached": 10_004} | TIMINGS
+
+
+def test_cached_tokens_that_only_the_opening_event_reports_are_counted():
+    opening = {"type": "message_start", "message": {"usage": {"cache_read_input_tokens": 9800, "input_tokens": 200}}}
+    content = events(opening, {"usage": {"output_tokens": 5}}, {"type": "message_stop"})
+    assert counted(MODEL_ROUTES["/v1/messages"].api, content, EVENT_STREAM) == (10_000, 5, False)
+
+
+def test_llama_servers_timings_stand_in_for_usage_that_was_not_asked_for():
+    assert counted(OPENAI, events(TIMINGS) + b"data: [DONE]\n\n", EVENT_STREAM) == (10_000, 5, False)
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        LLAMA_RESULT,
+        TIMINGS,
+        {"prompt_eval_count": 10_000, "prompt_eval_cached_count": 9800, "eval_count": 5},
+        {"usage": {"prompt_tokens": 10_000, "completion_tokens": 5, "details": {"cached_tokens": 9800}}} | TIMINGS,
+        {"usage": {"input_tokens": 10_000, "output_tokens": 5, "details": {"cached_tokens": 9800}}},
+        {"usage": {"input_tokens": 200, "cache_read_input_tokens": 9800, "output_tokens": 5}},
+    ],
+)
+def test_an_unknown_route_is_counted_in_any_shape_and_a_cached_token_once(report):
+    line = json.dumps(report).encode() + b"\n"
+    for content, content_type in ((line, "application/json"), (line, NDJSON), (events(report), EVENT_STREAM)):
+        assert counted(UNKNOWN_API, content, content_type) == (10_000, 5, False)
+
+
+@pytest.mark.parametrize("piece", [1, 61, 4096, 1 << 20])
+def test_the_results_of_several_prompts_are_added_up(piece):
+    expected = (6_000_000, 3000, False)
+    assert counted(UNKNOWN_API, json.dumps([LLAMA_RESULT] * 600).encode(), piece=piece) == expected
+    assert counted(UNKNOWN_API, events(LLAMA_PIECE | TIMINGS, LLAMA_RESULT) * 600, EVENT_STREAM, piece) == expected
+
+
+def test_an_unknown_stream_that_is_stopped_is_estimated_by_its_records():
+    assert counted(UNKNOWN_API, events(LLAMA_PIECE) * 9, EVENT_STREAM, whole=False) == (77, 9, True)
+    assert counted(UNKNOWN_API, b'{"text":"hi"}\n' * 9, NDJSON, whole=False) == (77, 9, True)
+
+
+@pytest.mark.parametrize(("content_type", "record"), [(NDJSON, b"%b\n"), (EVENT_STREAM, b"data: %b\n\n")])
+def test_an_unknown_stream_is_cut_short_only_by_its_own_error(content_type, record):
+    meter = Meter(UNKNOWN_API.streamed_as(content_type), streamed=True)
+    meter.feed(record % b'{"done":false}')
+    assert not meter.is_cut_short
+    meter.feed(record % b'{"error":"out of memory"}')
+    assert meter.is_cut_short
+
+
+def test_the_vectors_of_an_unknown_route_are_not_taken_for_text():
+    assert counted(UNKNOWN_API, json.dumps([{"embedding": [[0.25] * 999]}]).encode()) == (77, 0, True)
 
 
 ARGUMENTS = json.dumps(json.dumps({"text": "x" * 8400}))

@@ -91,7 +91,7 @@ def later(continuation, route, characters):
         else:
             kept.append(record + route.api.separator)
     assert characters == 0
-    count = re.compile(rb'(?<="%b":)\d+' % route.api.output_count)
+    count = re.compile(rb'(?<="%b":)\d+' % route.api.counts[0].output)
     return count.sub(lambda number: b"%d" % (int(number[0]) - tokens), b"".join(kept)), tokens
 
 

@@ -57,9 +57,10 @@ class Dialect:
 
     def _recount(self, usage: Json) -> None:
         prompt = self._counts.prompt
-        output = self._counts.output(usage.get(self._api.output_count.decode(), 0))
-        usage |= {self._api.prompt_count.decode(): prompt, self._api.output_count.decode(): output}
-        replaced = {"total_tokens": prompt + output} | {name.decode(): 0 for name in self._api.cached_counts}
+        names = self._api.counts[0]
+        output = self._counts.output(usage.get(names.output.decode(), 0))
+        usage |= {names.prompt.decode(): prompt, names.output.decode(): output}
+        replaced = {"total_tokens": prompt + output} | {name.decode(): 0 for name in names.cached}
         usage |= {name: count for name, count in replaced.items() if name in usage}
         for part in (usage, usage.get("prompt_tokens_details") or {}, usage.get("input_tokens_details") or {}):
             part |= {

@@ -45,10 +45,11 @@ class Relay:
             raise LateError(answer)
 
         api = exchange.route.api
-        is_stream = upstream.headers.get("Content-Type", "").startswith(api.stream_type) and not is_compressed
+        stream_api = None if is_compressed else api.streamed_as(upstream.headers.get("Content-Type", ""))
+        is_stream = stream_api is not None
         reply.is_stream |= is_stream
         if submission and upstream.status == 200 and not reply.meter:
-            reply.meter = Meter(api, is_stream)
+            reply.meter = Meter(stream_api or api, is_stream)
             reply.continuation = self._continuation(exchange, submission) if is_stream else None
         exchange.body = exchange.attempt.question = b""  # only a continuation can need it
 
@@ -61,7 +62,7 @@ class Relay:
             submission.plan.commit()
             self._tickets.answered(submission)
         try:
-            return await self._relay_chunks(exchange, answer, is_stream)
+            return await self._relay_chunks(exchange, answer)
         except BaseException:
             if is_stream and reply.meter and reply.meter.has_ended:  # some clients hang up right there
                 self._finish(exchange, upstream.status, is_whole=True)
@@ -84,7 +85,7 @@ class Relay:
             return None
         return Continuation(exchange.route, exchange.attempt.question, info, model, self._catalog, self._proofs)
 
-    async def _relay_chunks(self, exchange: Exchange, answer: Answer, is_stream: bool) -> web.StreamResponse:
+    async def _relay_chunks(self, exchange: Exchange, answer: Answer) -> web.StreamResponse:
         reply = exchange.reply
         response = reply.response or await self._replies.begin(exchange, answer)
         writer = cast(StreamWriter, exchange.http.writer)
@@ -109,7 +110,7 @@ class Relay:
             heard_at = clock()
 
         # On its OpenAI and Anthropic routes, Ollama swallows an error and ends the stream as if all were well.
-        is_cut_short = bool(is_stream and exchange.route.api.endings and reply.meter and not reply.meter.has_ended)
+        is_cut_short = bool(reply.meter and reply.meter.is_cut_short)
         if is_cut_short and self._can_continue(exchange):
             await writer.write(chunk, drain=False)
             raise self._cut_short(exchange)
@@ -117,7 +118,7 @@ class Relay:
             held = reply.continuation.transcript.close()
             reply.meter.feed(held)
             chunk += held
-            is_cut_short = not reply.meter.has_ended
+            is_cut_short = reply.meter.is_cut_short
         self._finish(exchange, answer.response.status, is_whole=not is_cut_short)
         exchange.expect(Awaiting.READER)
         if is_cut_short and reply.meter and not reply.meter.ends_with_error:

@@ -69,6 +69,7 @@ class Replies:
             return reply.response
         if reply.is_stream:
             meter = reply.meter
+            api = meter.api if meter else api
             fresh_line = api.separator if meter and not meter.is_between_records else b""
             await reply.response.write(fresh_line + api.error_record(refusal.status, words, exchange.id))
         transport.close()
