@@ -13,6 +13,8 @@ EVENT_STREAM = "text/event-stream"
 
 encode = msgspec.json.encode
 
+# Takes a status, the details (a message, and any fields that the upstream gave with it) and the request's id.
+_ErrorShape = Callable[[int, Json, str], Json]
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -24,24 +26,24 @@ _ERROR_TYPES = {
 }
 
 
-def _ollama_error(status: int, message: str, request_id: str) -> Json:
-    return {"error": message}
+def _ollama_error(status: int, details: Json, request_id: str) -> Json:
+    return {"error": details["message"]}
 
 
-def _openai_error(status: int, message: str, request_id: str) -> Json:
-    kind = _ERROR_TYPES.get(status, "api_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+def _openai_error(status: int, details: Json, request_id: str) -> Json:
+    return {"error": {"type": _ERROR_TYPES.get(status, "api_error"), "param": None, "code": None} | details}
 
 
-def _responses_error(status: int, message: str, request_id: str) -> Json:
+def _responses_error(status: int, details: Json, request_id: str) -> Json:
     """As an event: the SDKs look for `error`, and other readers for the fields beside it."""
-    error = _openai_error(status, message, request_id)
-    return {"type": "error", "code": error["error"]["type"], "message": message, "param": None, **error}
+    error = _openai_error(status, details, request_id)["error"]
+    code = error["code"] if isinstance(error["code"], str) else error["type"]
+    return {"type": "error", "code": code, "message": error["message"], "param": error["param"], "error": error}
 
 
-def _anthropic_error(status: int, message: str, request_id: str) -> Json:
-    kind = _ERROR_TYPES.get(status, "api_error")
-    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": request_id}
+def _anthropic_error(status: int, details: Json, request_id: str) -> Json:
+    error = {"type": _ERROR_TYPES.get(status, "api_error")} | details
+    return {"type": "error", "error": error, "request_id": request_id}
 
 
 def _empty_record(**content: Any) -> Callable[[str], bytes]:
@@ -87,7 +89,7 @@ _LLAMA_TIMINGS = CountNames(b"prompt_n", b"predicted_n", (b"cache_n",))  # also 
 
 
 class Api(NamedTuple):
-    error: Callable[[int, str, str], Json]
+    error: _ErrorShape
     stream_type: str
     separator: bytes  # ends each record of a stream
     endings: tuple[bytes, ...]  # a stream with none of these was cut short, unless none is known
@@ -96,7 +98,7 @@ class Api(NamedTuple):
     result_mark: bytes = b""  # where each of several prompts has counts of its own, the number that follows those
     call: bytes = b'"tool_calls":['  # the rest of its line is a tool call
     error_prefix: bytes = b""
-    error_event: Callable[[int, str, str], Json] | None = None  # where a stream's differs from a body's
+    error_event: _ErrorShape | None = None  # where a stream's differs from a body's
     continuations: tuple[bytes, ...] = ()  # an ending before one of these was only part of a tool call
     record_lines: int = 1  # lines in each record of a stream
     opening_records: int = 0  # these and the closing ones carry no text
@@ -113,11 +115,11 @@ class Api(NamedTuple):
             return self
         return _UNKNOWN_LINES if not self.is_known and content_type.startswith(NDJSON) else None
 
-    def error_body(self, status: int, message: str, request_id: str) -> bytes:
-        return encode(self.error(status, message, request_id))
+    def error_body(self, status: int, details: Json, request_id: str) -> bytes:
+        return encode(self.error(status, details, request_id))
 
-    def error_record(self, status: int, message: str, request_id: str) -> bytes:
-        error = (self.error_event or self.error)(status, message, request_id)
+    def error_record(self, status: int, details: Json, request_id: str) -> bytes:
+        error = (self.error_event or self.error)(status, details, request_id)
         return self.error_prefix + encode(error) + self.separator
 
 
@@ -176,10 +178,10 @@ _UNKNOWN_LINES = UNKNOWN_API._replace(
 )
 
 
-def error_message(body: bytes) -> str | None:
-    """The message in an error of any of the three shapes."""
+def error_details(body: bytes) -> Json | None:
+    """The message in an error of any of the three shapes, with the fields beside it, such as its type and code."""
     try:
         error = msgspec.json.decode(body)["error"]
-        return str(error["message"] if isinstance(error, dict) else error)
-    except (ValueError, KeyError, TypeError):
+        return error | {"message": str(error["message"])} if isinstance(error, dict) else {"message": str(error)}
+    except (ValueError, KeyError, TypeError, RecursionError):
         return None

@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 
 from sidecar.core.policy import RateLimit
 from sidecar.core.snapshot import Denial, DenialReason
+from sidecar.protocol.text import Json
 from sidecar.proxy.calendar import next_midnight
 
 
@@ -43,7 +44,7 @@ class Refusal(Exception):
         self.status = status
         self.outcome = outcome
         self.message = message
-        self.words = message  # for the client; the upstream's own, which may quote the prompt, can take their place
+        self.details: Json = {"message": message}  # for the client alone; the upstream's own can take their place
         self.retry_after = retry_after
         self.is_final = is_final  # trying again would not help, and the SDKs are told so
 

@@ -96,9 +96,9 @@ class SimulatedOllama:
             body = json.loads(await request.read())
             job = self.job_for(route, body)
         except (ValueError, KeyError, TypeError, AttributeError):
-            return web.json_response(route.api.error(400, "invalid request", ""), status=400)
+            return _error(route, 400, "invalid request")
         if not job:
-            return web.json_response(route.api.error(404, f"model '{body['model']}' not found", ""), status=404)
+            return _error(route, 404, f"model '{body['model']}' not found")
 
         if body.get("_debug_render_only"):
             return web.json_response({"_debug_info": {"rendered_template": self._rendered(body.get("messages", []))}})
@@ -121,6 +121,10 @@ class SimulatedOllama:
                 sent += tokens
         await response.write_eof(shape.closing())
         return response
+
+
+def _error(route: Route, status: int, message: str) -> web.Response:
+    return web.json_response(route.api.error(status, {"message": message}, ""), status=status)
 
 
 def _without_answer(route: Route, body: Json) -> tuple[Json, int]:

@@ -109,14 +109,14 @@ def test_a_call_inside_continued_thinking_never_reaches_the_client():
 
 def test_the_text_that_is_kept_is_bounded():
     transcript, piece = Transcript(CHAT, has_tools=False), record(content="x" * 1000)
-    assert all(transcript.pass_on(piece) == piece for _ in range(2 * MOST_BYTES // 1000))
+    assert all(transcript.pass_on(piece) == [piece] for _ in range(2 * MOST_BYTES // 1000))
     assert transcript.is_closed
 
 
 @pytest.mark.parametrize("odd", [b"not JSON\n", b'{"done": false}\n'])
 def test_a_stream_that_is_not_like_ollamas_is_soon_let_through(odd):
     transcript = Transcript(CHAT, has_tools=False)
-    assert b"".join(transcript.pass_on(odd) for _ in range(10)) == odd * 10
+    assert [chunk for _ in range(10) for chunk in transcript.pass_on(odd)] == [odd] * 10
     assert transcript.said() is None
 
 

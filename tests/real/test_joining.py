@@ -104,7 +104,7 @@ async def test_a_stream_that_is_cut_anywhere_is_joined_to_the_original(real, pat
 
     def cut_at(end):
         transcript, middle = Transcript(route, has_tools=kind == "call"), dice.randint(0, end)
-        return transcript.pass_on(original[:middle]) + transcript.pass_on(original[middle:end]), transcript
+        return b"".join(transcript.pass_on(original[:middle]) + transcript.pass_on(original[middle:end])), transcript
 
     assert cut_at(len(original))[0] == original
     cuts = {}  # by what the client has
@@ -130,5 +130,5 @@ async def test_a_stream_that_is_cut_anywhere_is_joined_to_the_original(real, pat
         transcript.begin_again()
         transcript.join(Counts(prompt_tokens, first_tokens + tokens, cap), TAGS.closing if is_thinking else None)
         middle = dice.randint(0, len(rest))
-        joined = sent + transcript.pass_on(rest[:middle]) + transcript.pass_on(rest[middle:])
+        joined = sent + b"".join(transcript.pass_on(rest[:middle]) + transcript.pass_on(rest[middle:]))
         assert events(joined, route.api.separator) == events(original, route.api.separator)

@@ -30,15 +30,19 @@ async def read_head(reader):
     return int(status_line.split()[1]), headers
 
 
+async def read_chunks(reader):
+    chunks = []
+    while size := int(await reader.readline(), 16):
+        chunks.append((await reader.readexactly(size + 2))[:-2])
+    return chunks
+
+
 async def exchange(*request, **options):
     reader, writer = await send(*request, **options)
     try:
         status, headers = await read_head(reader)
         if "transfer-encoding" not in headers:
             return Answer(status, headers, await reader.read())
-        body = b""
-        while size := int(await reader.readline(), 16):
-            body += (await reader.readexactly(size + 2))[:-2]
-        return Answer(status, headers, body)
+        return Answer(status, headers, b"".join(await read_chunks(reader)))
     finally:
         writer.close()

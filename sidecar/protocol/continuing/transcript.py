@@ -2,14 +2,14 @@
 
 The client's stream always stops just after a whole record of text. Anything else, such as half a record or the event
 that opens a block, is held back until text or the end follows it. So an answer can be cut off at any byte, and there is
-only one kind of place to go on from.
+only one kind of place to go on from. What was held back is still passed on in the chunks in which it came.
 """
 
 from collections.abc import Iterator
 
 import msgspec
 
-from sidecar.protocol.apis import NDJSON, Api, encode, error_message
+from sidecar.protocol.apis import NDJSON, Api, encode, error_details
 from sidecar.protocol.continuing.dialects import (
     Anthropic,
     Counts,
@@ -35,10 +35,15 @@ MOST_BYTES = 2 << 20  # of a request, and again of its answer, that are kept for
 _UNREAD_BYTES = 512 << 10  # records are parsed only when they are needed, or take more than most answers do
 _MOST_HELD = 8  # records; no API has so many in a row without text
 _DONE = b"data: [DONE]"
+_ODD_RECORD = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class ThinkingWasCut(Exception):
     """Ollama took something in the continued thinking for a tool call, and has swallowed what came after."""
+
+
+class Garbled(Exception):
+    """A continuation has a record that is not as Ollama writes it."""
 
 
 class Transcript:
@@ -52,42 +57,34 @@ class Transcript:
         self._separator = route.api.separator
         self._text_mark = self._dialect.text_mark
         self._has_tools = has_tools
-        self._held = b""
+        self._held: list[bytes] = []
         self._unread = bytearray()
         self._has_read = False
         self._said = Said(Words(), 0, {}, {}, {})
         self._joiner: _Joiner | None = None
 
-    def pass_on(self, chunk: bytes) -> bytes:
-        """Takes the upstream's next bytes, and returns the client's."""
-        if self._joiner:
-            try:
-                chunk = self._joiner.translate(chunk)
-            except ThinkingWasCut:
-                self.was_thinking_cut = True
-                raise
-        if self.is_closed:
-            return chunk
-        data = self._held + chunk
-        is_one_record = data.find(self._separator) == len(data) - len(self._separator)
-        ready = data if is_one_record and self._text_mark in data else self._up_to_last_text(data)
-        self._held = b"" if ready is data else data[len(ready) :]
-        if (self._has_tools and self._dialect.call_mark in data) or (self._held and self._cannot_wait(self._held)):
-            return ready + self.close()
-        self._unread += ready
-        if len(self._unread) > _UNREAD_BYTES and not self.said():
-            return ready + self.close()
-        return ready
+    def pass_on(self, chunk: bytes) -> list[bytes]:
+        """Takes the upstream's next chunk, and returns the client's. Those of a continuation are one record each."""
+        if not self._joiner:
+            return self._keep(chunk)
+        try:
+            records = self._joiner.translate(chunk)
+        except ThinkingWasCut:
+            self.was_thinking_cut = True
+            raise
+        except _ODD_RECORD:
+            raise Garbled from None
+        return [ready for record in records for ready in self._keep(record)]
 
     @property
     def is_empty(self) -> bool:
         return not (self._unread or self._has_read or self.is_closed)
 
-    def close(self) -> bytes:
+    def close(self) -> list[bytes]:
         """Keep no more. Returns what was held back."""
         held = self._held
         self.is_closed = True
-        self._held = b""
+        self._held = []
         self._unread.clear()
         return held
 
@@ -97,19 +94,19 @@ class Transcript:
             return None
         try:
             self._said = self._said_after(bytes(self._unread))
-        except (ValueError, LookupError, TypeError, AttributeError):  # not as Ollama writes it
+        except _ODD_RECORD:
             return None
         self._has_read |= bool(self._unread)
         self._unread.clear()
         return self._said if sum(map(len, self._said.words)) <= MOST_BYTES else None
 
     @property
-    def held_error(self) -> str | None:
-        return error_message(self._held.rstrip().rpartition(b"\n")[2].removeprefix(b"data: "))
+    def held_error(self) -> Json | None:
+        return error_details(b"".join(self._held).rstrip().rpartition(b"\n")[2].removeprefix(b"data: "))
 
     def begin_again(self) -> None:
         """What follows is from another attempt."""
-        self._held = b""
+        self._held = []
         self._joiner = None
 
     def join(self, counts: Counts, closing_tag: str | None) -> None:
@@ -118,9 +115,34 @@ class Transcript:
         is_capped = counts.cap is not None and counts.said >= counts.cap
         self._joiner = _Joiner(self._api, dialect, Splitter(closing_tag), self._has_tools and not is_capped, is_capped)
 
-    def _up_to_last_text(self, data: bytes) -> bytes:
+    def _keep(self, chunk: bytes) -> list[bytes]:
+        """Returns the chunks that need not be held back."""
+        if self.is_closed:
+            return [chunk]
+        chunks = self._held
+        chunks.append(chunk)
+        data = b"".join(chunks)
+        if self._has_tools and self._dialect.call_mark in data:
+            return self.close()
+        is_one_record = data.find(self._separator) == len(data) - len(self._separator)
+        if is_one_record and self._text_mark in data:  # nearly always
+            ready = chunks
+            held: list[bytes] = []
+        else:
+            end = self._end_of_last_text(data)
+            if self._cannot_wait(data[end:]):
+                return self.close()
+            ready, held = _divided(chunks, end)
+            data = data[:end]
+        self._unread += data
+        if len(self._unread) > _UNREAD_BYTES and not self.said():
+            return self.close()
+        self._held = held
+        return ready
+
+    def _end_of_last_text(self, data: bytes) -> int:
         last_text = data.rfind(self._text_mark, 0, data.rfind(self._separator) + 1)
-        return data[: data.find(self._separator, last_text) + len(self._separator)] if last_text >= 0 else b""
+        return data.find(self._separator, last_text) + len(self._separator) if last_text >= 0 else 0
 
     def _cannot_wait(self, held: bytes) -> bool:
         separator = self._separator
@@ -156,9 +178,9 @@ class _Joiner:
         self._is_capped = is_capped  # it was asked for one token too many, only to get the closing records
         self._partial = b""
 
-    def translate(self, chunk: bytes) -> bytes:
+    def translate(self, chunk: bytes) -> list[bytes]:
         *records, self._partial = (self._partial + chunk).split(self._api.separator)
-        return b"".join(line + self._api.separator for record in records for line in self._in_place_of(record))
+        return [line + self._api.separator for record in records for line in self._in_place_of(record)]
 
     def _in_place_of(self, line: bytes) -> Iterator[bytes]:
         if line == _DONE:
@@ -178,6 +200,15 @@ class _Joiner:
             return encode(record)
         name = f"event: {record['type']}\n".encode() if self._dialect.names_events else b""
         return name + b"data: " + encode(record)
+
+
+def _divided(chunks: list[bytes], size: int) -> tuple[list[bytes], list[bytes]]:
+    """The first so many bytes, and the others."""
+    for index, chunk in enumerate(chunks):
+        if size < len(chunk):
+            return chunks[:index] + ([chunk[:size]] if size else []), [chunk[size:], *chunks[index + 1 :]]
+        size -= len(chunk)
+    return chunks, []
 
 
 def _parsed(record: bytes) -> Json:

@@ -7,17 +7,19 @@ from typing import cast
 from aiohttp import ClientError, web
 from aiohttp.http import StreamWriter
 
-from sidecar.protocol.continuing.transcript import DIALECTS, MOST_BYTES
+from sidecar.protocol.continuing.transcript import DIALECTS, MOST_BYTES, Garbled
 from sidecar.protocol.meter import Meter
 from sidecar.proxy.continuing.continuation import Continuation
 from sidecar.proxy.continuing.proofs import Proofs
-from sidecar.proxy.exchange import Awaiting, Ending, Exchange, Submission
+from sidecar.proxy.exchange import Awaiting, Ending, Exchange, Reply, Submission
 from sidecar.proxy.outbound.replies import LateError, Replies
 from sidecar.proxy.refusal import Outcome, Refusal
 from sidecar.proxy.tickets import Tickets
 from sidecar.proxy.upstream.catalog import Catalog
-from sidecar.proxy.upstream.client import Answer, CutShort
+from sidecar.proxy.upstream.client import Answer, CutShort, next_chunk
 
+_MOST_ERROR_BYTES = 1 << 20  # one may quote the prompt
+_GARBLED = "the upstream went on with records that cannot be read; see its log, and try again"
 _CUT_SHORT = "the upstream stopped before its answer was complete; see its log, and try again"
 
 
@@ -42,7 +44,7 @@ class Relay:
         exchange.attempt.is_relayed = True
         is_compressed = "Content-Encoding" in upstream.headers
         if reply.response and (upstream.status != 200 or is_compressed):
-            raise LateError(answer)
+            raise LateError(upstream.status, await answer.beginning(_MOST_ERROR_BYTES))
 
         api = exchange.route.api
         stream_api = None if is_compressed else api.streamed_as(upstream.headers.get("Content-Type", ""))
@@ -55,7 +57,7 @@ class Relay:
 
         has_all_come = upstream.content.at_eof() and upstream.content_length and answer.first_chunk
         if has_all_come and not is_stream and not reply.response:
-            _for_client(exchange, answer.first_chunk)
+            _metered(reply, [answer.first_chunk])
             self._finish(exchange, upstream.status, is_whole=True)
             return self._replies.whole(exchange, answer)
         if submission:
@@ -63,6 +65,8 @@ class Relay:
             self._tickets.answered(submission)
         try:
             return await self._relay_chunks(exchange, answer)
+        except Garbled:
+            raise Refusal(502, Outcome.UPSTREAM_FAILED, _GARBLED) from None
         except BaseException:
             if is_stream and reply.meter and reply.meter.has_ended:  # some clients hang up right there
                 self._finish(exchange, upstream.status, is_whole=True)
@@ -97,35 +101,40 @@ class Relay:
             self._tickets.offer_pause(
                 exchange.submission, lambda: clock() - heard_at if self._can_pause(exchange) else inf
             )
-        chunk = _for_client(exchange, answer.first_chunk)
+        chunks = _for_client(reply, answer.first_chunk)
         while not content.at_eof():
-            await writer.write(chunk, drain=False)
+            for chunk in chunks:
+                await writer.write(chunk, drain=False)
             if connection.writing_paused:
                 await self._bear_with_slow_client(exchange, writer)
             exchange.expect(Awaiting.UPSTREAM)
             try:
-                chunk = _for_client(exchange, await content.readany())
+                chunks = _for_client(reply, await next_chunk(answer.response))
             except ClientError:
                 raise self._cut_short(exchange) from None
             heard_at = clock()
-
-        # On its OpenAI and Anthropic routes, Ollama swallows an error and ends the stream as if all were well.
-        is_cut_short = bool(reply.meter and reply.meter.is_cut_short)
-        if is_cut_short and self._can_continue(exchange):
-            await writer.write(chunk, drain=False)
-            raise self._cut_short(exchange)
-        if reply.continuation and reply.meter:
-            held = reply.continuation.transcript.close()
-            reply.meter.feed(held)
-            chunk += held
-            is_cut_short = reply.meter.is_cut_short
-        self._finish(exchange, answer.response.status, is_whole=not is_cut_short)
-        exchange.expect(Awaiting.READER)
-        if is_cut_short and reply.meter and not reply.meter.ends_with_error:
-            await response.write(chunk)
-            raise Refusal(502, Outcome.UPSTREAM_FAILED, _CUT_SHORT)
-        await response.write_eof(chunk)
+        await self._end(exchange, response, chunks)
         return response
+
+    async def _end(self, exchange: Exchange, response: web.StreamResponse, chunks: list[bytes]) -> None:
+        """On its OpenAI and Anthropic routes, Ollama swallows an error and ends the stream as if all were well."""
+        reply = exchange.reply
+        meter = reply.meter
+        writer = cast(StreamWriter, exchange.http.writer)
+        if meter and meter.is_cut_short and self._can_continue(exchange):
+            await _write(writer, chunks)
+            raise self._cut_short(exchange)
+        if reply.continuation:
+            chunks += _metered(reply, reply.continuation.transcript.close())
+        is_whole = not (meter and meter.is_cut_short)
+        self._finish(exchange, response.status, is_whole)
+        exchange.expect(Awaiting.READER)
+        if meter and not is_whole and not meter.ends_with_error:
+            await _write(writer, chunks)
+            await writer.drain()
+            raise Refusal(502, Outcome.UPSTREAM_FAILED, _CUT_SHORT)
+        await _write(writer, chunks[:-1])
+        await response.write_eof(chunks[-1] if chunks else b"")
 
     def _can_pause(self, exchange: Exchange) -> bool:
         """Not while it waits for its client: aiohttp cannot wait for that again, once that has been cancelled."""
@@ -142,7 +151,7 @@ class Relay:
         kind = CutShort if self._can_continue(exchange) else Refusal
         refusal = kind(502, Outcome.UPSTREAM_FAILED, _CUT_SHORT)
         if continuation:
-            refusal.words = continuation.transcript.held_error or _CUT_SHORT
+            refusal.details = continuation.transcript.held_error or refusal.details
         return refusal
 
     async def _bear_with_slow_client(self, exchange: Exchange, writer: StreamWriter) -> None:
@@ -165,10 +174,17 @@ class Relay:
             self._tickets.settle(exchange, exchange.submission)
 
 
-def _for_client(exchange: Exchange, chunk: bytes) -> bytes:
-    reply = exchange.reply
-    if reply.continuation:
-        chunk = reply.continuation.transcript.pass_on(chunk)
+def _for_client(reply: Reply, chunk: bytes) -> list[bytes]:
+    return _metered(reply, reply.continuation.transcript.pass_on(chunk) if reply.continuation else [chunk])
+
+
+def _metered(reply: Reply, chunks: list[bytes]) -> list[bytes]:
     if reply.meter:
-        reply.meter.feed(chunk)
-    return chunk
+        for chunk in chunks:
+            reply.meter.feed(chunk)
+    return chunks
+
+
+async def _write(writer: StreamWriter, chunks: list[bytes]) -> None:
+    for chunk in chunks:
+        await writer.write(chunk, drain=False)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from aiohttp import HttpVersion11, web
 
-from sidecar.protocol.apis import error_message
+from sidecar.protocol.apis import error_details
 from sidecar.proxy.exchange import Ending, Exchange, Submission
 from sidecar.proxy.outbound import headers
 from sidecar.proxy.refusal import Outcome, Refusal
@@ -16,10 +16,9 @@ from sidecar.proxy.upstream.headers import Headers, end_to_end
 class LateError(Refusal):
     """The upstream's own error, too late for a status. Its words may quote the prompt, so they are not logged."""
 
-    def __init__(self, answer: Answer) -> None:
-        status = answer.response.status
+    def __init__(self, status: int, body: bytes) -> None:
         super().__init__(status, Outcome.UPSTREAM_ERROR, f"the upstream answered {status}")
-        self.words = error_message(answer.first_chunk) or self.message
+        self.details = error_details(body) or self.details
 
 
 class Replies:
@@ -54,10 +53,9 @@ class Replies:
         reply = exchange.reply
         reply.ending = Ending(refusal.status, refusal.outcome, refusal.message)
         api = exchange.route.api
-        words = refusal.words
         if not reply.response:
             fields = self._completed(headers.for_refusal(exchange, refusal), exchange)
-            body = api.error_body(refusal.status, words, exchange.id)
+            body = api.error_body(refusal.status, refusal.details, exchange.id)
             return web.Response(status=refusal.status, headers=fields, body=body)
 
         # The status has gone out. Say what happened in the stream, then break it, so that it cannot pass for whole.
@@ -71,7 +69,7 @@ class Replies:
             meter = reply.meter
             api = meter.api if meter else api
             fresh_line = api.separator if meter and not meter.is_between_records else b""
-            await reply.response.write(fresh_line + api.error_record(refusal.status, words, exchange.id))
+            await reply.response.write(fresh_line + api.error_record(refusal.status, refusal.details, exchange.id))
         transport.close()
         return reply.response
 

@@ -3,12 +3,16 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from typing import TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 import structlog
 from aiohttp.abc import AbstractStreamWriter
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 from multidict import CIMultiDict
 from yarl import URL
@@ -26,6 +30,7 @@ CONNECT_TIMEOUT = 5.0
 QUERY_TIMEOUT = 2.0  # for the sidecar's own questions
 MOST_KEPT = 256
 _SLICE = 256 << 10
+_LONGEST_CHUNK = 1 << 20  # a longer one is passed on in parts
 
 
 class Unreachable(Refusal):
@@ -47,6 +52,29 @@ class KeyRefused(Refusal):
 class Answer(Struct, frozen=True):
     response: aiohttp.ClientResponse
     first_chunk: bytes
+
+    async def beginning(self, size: int) -> bytes:
+        """The body, until it has that size, ends or breaks off."""
+        body = bytearray(self.first_chunk)
+        with suppress(aiohttp.ClientError):
+            while len(body) < size and not self.response.content.at_eof():
+                body += await self.response.content.readany()
+        return bytes(body)
+
+
+async def next_chunk(response: aiohttp.ClientResponse) -> bytes:
+    """As the upstream cut it, however the network did: simple clients parse each HTTP chunk as one record."""
+    content = response.content
+    chunk, is_whole = await content.readchunk()
+    if is_whole or "Transfer-Encoding" not in response.headers:
+        return chunk
+    parts = [chunk]
+    size = len(chunk)
+    while not is_whole and size < _LONGEST_CHUNK and not content.at_eof():
+        chunk, is_whole = await content.readchunk()
+        parts.append(chunk)
+        size += len(chunk)
+    return b"".join(parts)
 
 
 class OutgoingBody(aiohttp.Payload):
@@ -70,10 +98,21 @@ class OutgoingBody(aiohttp.Payload):
         return bytes(self._value).decode(encoding, errors)
 
 
+class _Connection(ResponseHandler):
+    """When a body's framing is garbled, aiohttp 3.14 closes the connection and leaves its reader waiting for ever."""
+
+    def set_exception(self, error: Any, *cause: Any) -> None:
+        if isinstance(error, HttpProcessingError) and self._payload and not self._payload.is_eof():
+            self._payload.set_exception(aiohttp.ClientPayloadError("the body is garbled"))
+        super().set_exception(error, *cause)
+
+
 def open_session(connector: aiohttp.BaseConnector | None = None) -> aiohttp.ClientSession:
     """A client that adds nothing, changes nothing, and has no queue or deadline of its own."""
+    connector = connector or aiohttp.TCPConnector(limit=0)
+    connector._factory = partial(_Connection, loop=asyncio.get_running_loop())  # type: ignore[assignment]
     return aiohttp.ClientSession(
-        connector=connector or aiohttp.TCPConnector(limit=0),
+        connector=connector,
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
@@ -119,7 +158,7 @@ class Upstream:
             if response.status == 401 and (self._key or self._is_stranger):
                 message = f"the upstream at {self.url} refused the sidecar's own key, not yours; check its apiKeyEnv"
                 raise KeyRefused(502, Outcome.UPSTREAM_FAILED, message, is_final=True)
-            return Answer(response, await response.content.readany())
+            return Answer(response, await next_chunk(response))
         except BaseException as error:
             response.close()
             if isinstance(error, aiohttp.ClientError):
