@@ -8,6 +8,9 @@ from sidecar.core.snapshot import Denial, DenialReason
 from sidecar.protocol.text import Json
 from sidecar.proxy.calendar import next_midnight
 
+# openai for Python gives up on a longer Retry-After. anthropic and openai for Node sleep through any, in silence.
+LONGEST_RETRY_AFTER = 120.0
+
 
 class Outcome(StrEnum):
     """The log and the metrics show these in lower case."""
@@ -46,7 +49,8 @@ class Refusal(Exception):
         self.message = message
         self.details: Json = {"message": message}  # for the client alone; the upstream's own can take their place
         self.retry_after = retry_after
-        self.is_final = is_final  # trying again would not help, and the SDKs are told so
+        # Trying again soon would not help, and the SDKs are told so.
+        self.is_final = is_final or (retry_after or 0.0) > LONGEST_RETRY_AFTER
 
 
 class Denied(Refusal):
@@ -58,7 +62,7 @@ class Denied(Refusal):
 
 
 def _wording(denial: Denial) -> tuple[int, Outcome, str, float]:
-    later = min(max(denial.retry_after, 1.0), 60.0)  # SDKs ignore a longer Retry-After
+    later = min(max(denial.retry_after, 1.0), 60.0)  # older SDKs ignore a longer Retry-After, and retry at once
     match denial:
         case Denial(limit=RateLimit() as limit):
             message = f"rate limit reached ({limit.rule}: {limit}); try again in {denial.retry_after:.1f} s"

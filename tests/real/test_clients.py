@@ -1,5 +1,7 @@
 """What the real clients make of the sidecar's keys and refusals."""
 
+import asyncio
+
 import pytest
 
 from sidecar.simulation.answers import text
@@ -52,6 +54,14 @@ async def test_no_client_retries_a_spent_quota(start):
     assert not_failed_with("it resets at", results) == {}
     await until(lambda: len(sidecar.lines(outcome="quota_spent")) >= len(CLIENTS))
     assert len(sidecar.lines(outcome="quota_spent")) == len(CLIENTS)
+
+
+async def test_no_client_sleeps_in_silence_through_a_long_rate_limit(start):
+    sidecar = await start(KEYS + "\nrateLimiting: {global: {rate: 0.001, burst: 1, whenEmpty: reject}}")
+    assert (await sidecar.post(headers=bearer("alice-secret"))).status == 200
+    async with asyncio.timeout(60):
+        results = await ask_each(CLIENTS, Question(sidecar.url, key="alice-secret", retries=2))
+    assert not_failed_with("rate limit reached", results) == {}
 
 
 async def test_the_sdks_do_retry_a_429_that_is_not_final(start, ollama):
