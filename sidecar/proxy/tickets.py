@@ -195,7 +195,7 @@ class Tickets:
     def _usage(self, exchange: Exchange, submission: Submission) -> Usage | None:
         """None for a request that never ran, which is charged nothing."""
         attempt = exchange.attempt
-        prompt_guess = 0 if exchange.info.only_loads else self._views.prompt_tokens(submission.ticket)
+        prompt_guess = self._prompt_guess(exchange, submission)
         if exchange.reply.meter:
             generates = exchange.route.kind is Kind.GENERATES and not exchange.info.only_loads
             return exchange.reply.meter.usage(attempt.is_whole, prompt_guess, generates)
@@ -203,6 +203,15 @@ class Tickets:
             return Usage()
         has_slot = self._views.state(submission.ticket) is State.RUNNING
         return Usage(prompt_tokens=prompt_guess, estimated=True) if has_slot and attempt.may_have_run else None
+
+    def _prompt_guess(self, exchange: Exchange, submission: Submission) -> int:
+        """Ollama cuts a prompt to the context, but each input of a batch by itself."""
+        if exchange.info.only_loads:
+            return 0
+        guess = self._views.prompt_tokens(submission.ticket)
+        context = self.context(submission) or int(dict(submission.options).get("num_ctx", 0))
+        may_be_batch = exchange.route.kind is Kind.EMBEDS and exchange.route.prompt != ("prompt",)
+        return min(guess, context) if context and not may_be_batch else guess
 
 
 def _request(exchange: Exchange) -> Request:
