@@ -52,7 +52,8 @@ class Relay:
         reply.is_stream |= is_stream
         if submission and upstream.status == 200 and not reply.meter:
             reply.meter = Meter(stream_api or api, is_stream)
-            reply.continuation = self._continuation(exchange, submission) if is_stream else None
+            can_grow = is_stream and upstream.content_length is None
+            reply.continuation = self._continuation(exchange, submission) if can_grow else None
         exchange.body = exchange.attempt.question = b""  # only a continuation can need it
 
         has_all_come = upstream.content.at_eof() and upstream.content_length and answer.first_chunk
