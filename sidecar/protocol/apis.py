@@ -61,7 +61,8 @@ def _field(name: str, *values: object) -> tuple[bytes, ...]:
 
 
 def _comment(model: str) -> bytes:
-    return b": keepalive\n\n"  # not "ping", which Continue takes for the end
+    """No blank line follows: openai-go before 3.43 takes that for an event, and fails on its missing data."""
+    return b": keepalive\n"  # not "ping", which Continue takes for the end
 
 
 def _ping(model: str) -> bytes:

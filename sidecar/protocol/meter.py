@@ -93,7 +93,13 @@ class Meter:
 
     @property
     def is_between_records(self) -> bool:
-        return not self._window or self._window.endswith(self.api.separator)
+        separator = self.api.separator
+        return not self._window or self._window.endswith((separator, separator.replace(b"\n", b"\r\n")))
+
+    @property
+    def awaits_record(self) -> bool:
+        """Whether it is a stream in which a whole record is due next."""
+        return self._streamed and self.is_between_records and not (self.has_ended or self.ends_with_error)
 
     @property
     def has_ended(self) -> bool:

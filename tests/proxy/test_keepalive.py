@@ -4,8 +4,12 @@ import asyncio
 import json
 
 import pytest
+from aiohttp import web
 
-from sidecar.simulation.answers import text
+from sidecar.protocol.routes import MODEL_ROUTES
+from sidecar.proxy.upstream.client import next_chunk
+from sidecar.simulation.answers import shape_of, text
+from sidecar.simulation.engine import Job
 from sidecar.simulation.ollama import CHAT_MODEL
 from tests.support import wire
 from tests.support.process import chat
@@ -20,8 +24,7 @@ async def held(sidecar, ollama, body, path="/api/chat", headers=None, pieces=3):
     """The early response, the first records that it is sent while the upstream is silent, and then the rest."""
     go = ollama.block()
     response = await sidecar.http.post(path, json=body, headers=headers)
-    separator = b"\n" if path.startswith("/api/") else b"\n\n"
-    early = [await response.content.readuntil(separator) for _ in range(pieces)]
+    early = [await next_chunk(response) for _ in range(pieces)]
     go.set()
     return response, early, await response.content.read()
 
@@ -59,7 +62,7 @@ async def test_a_reader_that_counts_only_json_records_is_kept_and_gets_the_same_
     [
         ({"User-Agent": "codex_cli_rs/0.98.0"}, b'data: {"type":"keepalive"}\n\n'),  # it counts only parsed events
         ({"originator": "codex_vscode"}, b'data: {"type":"keepalive"}\n\n'),
-        ({"User-Agent": "OpenAI/Python 3.77.0"}, b": keepalive\n\n"),  # it rejects any before response.created
+        ({"User-Agent": "OpenAI/Python 3.77.0"}, b": keepalive\n"),  # it rejects any before response.created
     ],
 )
 async def test_only_codex_gets_events_as_filler(start, ollama, headers, filler):
@@ -68,10 +71,56 @@ async def test_only_codex_gets_events_as_filler(start, ollama, headers, filler):
     assert rest.replace(filler, b"").startswith(b"event: response.created\n")
 
 
-async def test_no_filler_follows_the_upstreams_first_byte(start, ollama):
-    ollama.profile.output_rate = 1 / (4 * AFTER)
-    _, _, rest = await held(await start(KEEP_ALIVE), ollama, chat(stream=True), "/v1/chat/completions")
-    assert b"keepalive" not in rest[rest.index(b"data:") :]
+def pauses(*pieces, **headers):
+    """Sends the pieces, and is silent for several intervals after each."""
+
+    async def handler(request):
+        response = web.StreamResponse(headers={"Content-Type": MODEL_ROUTES[request.path].api.stream_type} | headers)
+        await response.prepare(request)
+        for piece in pieces:
+            await response.write(piece)
+            await asyncio.sleep(6 * AFTER)
+        return response
+
+    return handler
+
+
+@pytest.mark.parametrize("preempt", ["true", "false"])
+@pytest.mark.parametrize(
+    ("path", "mark"),
+    [
+        ("/api/chat", b'"content":""},"done":false}\n'),
+        ("/v1/chat/completions", b": keepalive\n"),
+        ("/v1/messages", b'"ping"}\n\n'),
+    ],
+)
+async def test_silence_is_filled_between_records_but_not_inside_one_nor_after_the_last(
+    start, ollama, path, mark, preempt
+):
+    shape = shape_of(path)(path, {}, Job(CHAT_MODEL))
+    first, second, closing = shape.opening() + shape.piece("one"), shape.piece("two"), shape.closing()
+    ollama.always = pauses(first, second[:-1], second[-1:] + closing)
+    sidecar = await start(f"queue: {{keepAliveAfter: {AFTER}, preempt: {preempt}}}")
+    stream = await (await sidecar.http.post(path, json=chat(stream=True))).read()
+    assert stream.endswith(second + closing)
+    assert stream.partition(first)[2].removesuffix(second + closing).endswith(mark)
+
+
+async def test_no_blank_line_closes_an_event_without_data(start, ollama):
+    """openai-go before 3.43 parses the data of every event as JSON."""
+    _, early, rest = await held(await start(KEEP_ALIVE), ollama, chat(stream=True), "/v1/chat/completions")
+    events = b"".join((*early, rest)).split(b"\n\n")[:-1]
+    assert events[0].startswith(b": keepalive\n")
+    assert all(event.rpartition(b"\n")[2].startswith(b"data: ") for event in events)
+
+
+@pytest.mark.parametrize("headers", [{"Content-Length": "29"}, {"Content-Encoding": "br"}, {"Content-Type": "text/x"}])
+async def test_an_answer_that_a_filler_would_spoil_gets_none(start, ollama, headers):
+    records = b'{"done":false}\n', b'{"done":true}\n'
+    ollama.always = pauses(*records, **headers)
+    sidecar = await start(KEEP_ALIVE)
+    unlisted = json.dumps(chat(stream=True, model="unlisted")).encode()  # so that no headers go early
+    assert (await wire.exchange(sidecar.url, "POST", "/api/chat", unlisted)).body == b"".join(records)
 
 
 async def first_status(sidecar, ollama, body, headers=None, version="1.1", path="/api/chat", silence=6 * AFTER):

@@ -6,6 +6,7 @@ import socket
 from contextlib import asynccontextmanager
 
 import pytest
+from aiohttp import web
 
 from sidecar.protocol.routes import MODEL_ROUTES
 from sidecar.simulation import answers as shapes
@@ -87,6 +88,29 @@ async def test_every_client_survives_three_times_its_timeout(start, ollama):
         assert await asking == [dict.fromkeys(HAVE_TIMEOUTS, TEXT), dict.fromkeys(PROXIED, TEXT)]
 
 
+def shape_for(ollama, route, body):
+    return shapes.shape_of(route.name)(route.name, body, ollama.job_for(route, body))
+
+
+async def test_every_client_survives_three_times_its_timeout_in_mid_stream(start, ollama):
+    async def writes_a_tool_call(request):
+        route = MODEL_ROUTES.get(request.path)
+        if not route:
+            return await ollama.simulate(request)
+        shape = shape_for(ollama, route, await request.json())
+        response = web.StreamResponse(headers={"Content-Type": route.api.stream_type})
+        await response.prepare(request)
+        await response.write(shape.opening() + shape.piece(TEXT[:5]))
+        await asyncio.sleep(3 * TIMEOUT)
+        await response.write(shape.piece(TEXT[5:]))
+        await response.write_eof(shape.closing())
+        return response
+
+    ollama.always = writes_a_tool_call
+    sidecar = await start("queue: {keepAliveAfter: 0.1}")
+    assert await ask_each(STREAMED, Question(sidecar.url, timeout=TIMEOUT)) == dict.fromkeys(STREAMED, TEXT)
+
+
 async def test_without_keep_alive_every_client_gives_up(start, ollama):
     sidecar = await start("queue: {slots: 1, keepAliveAfter: null}")
     free = await block(sidecar, ollama)
@@ -117,7 +141,7 @@ async def test_a_failure_in_mid_stream_is_an_error_in_every_client(start, ollama
         route, body = MODEL_ROUTES.get(request.path), await request.read()
         if not route:
             return await ollama.simulate(request)
-        shape = shapes.shape_of(route.name)(route.name, json.loads(body), ollama.job_for(route, json.loads(body)))
+        shape = shape_for(ollama, route, json.loads(body))
         sent = shape.opening() + shape.piece("half ") + (shape.piece("of it")[:-20] if inside_a_record else b"")
         return await streams(sent, then=then, content_type=route.api.stream_type)(request)
 

@@ -1,9 +1,9 @@
-"""Keeps a client from giving up while its request waits or is paused, its model loads and its prompt is read."""
+"""Keeps a client from giving up while it would hear nothing: before its answer, in a pause, or before a tool call."""
 
 import asyncio
 from contextlib import suppress
 
-from aiohttp import HttpVersion11
+from aiohttp import HttpVersion11, web
 
 from sidecar.protocol import clients
 from sidecar.protocol.apis import CODEX_FILLER, OPENAI_RESPONSES
@@ -11,11 +11,11 @@ from sidecar.proxy.exchange import Exchange, Submission
 from sidecar.proxy.outbound.replies import Replies
 from sidecar.proxy.upstream.catalog import Catalog
 
-LONGEST_SILENCE = 15.0
+LONGEST_INTERVAL = 15.0
 
 
 class KeepAlive:
-    """Active from `start` until `stop`, which is due before an attempt's first byte is passed on."""
+    """Active from `start` until `stop`. It looks at intervals whether anything was sent, so a chunk costs nothing."""
 
     __slots__ = ("_catalog", "_exchange", "_replies", "_running", "_submission")
 
@@ -30,17 +30,16 @@ class KeepAlive:
         """Harmless when repeated."""
         after = self._exchange.settings.queue.keep_alive_after
         if after and not self._running and (self._takes_filler() or self._takes_interim()):
-            self._running = asyncio.get_running_loop().call_later(
-                after, self._begin_filling, min(after, LONGEST_SILENCE)
-            )
+            interval = min(after / 2, LONGEST_INTERVAL)  # a silence may begin just after a look, and so last for two
+            self._running = asyncio.get_running_loop().call_later(after - interval, self._begin_looking, interval)
 
     def stop(self) -> None:
         if self._running:
             self._running.cancel()
             self._running = None
 
-    def _begin_filling(self, interval: float) -> None:
-        self._running = asyncio.create_task(self._fill(interval))
+    def _begin_looking(self, interval: float) -> None:
+        self._running = asyncio.create_task(self._fill_silences(interval))
 
     def _takes_filler(self) -> bool:
         """Ollama answers a request that only loads a model with one JSON object, and callers parse it as one."""
@@ -52,18 +51,35 @@ class KeepAlive:
         is_direct = http.version == HttpVersion11 and not self._exchange.caller.is_proxied
         return is_direct and clients.is_direct_node(http.headers)
 
-    async def _fill(self, interval: float) -> None:
+    def _has_room_for_filler(self, response: web.StreamResponse) -> bool:
+        """Only between the whole records of a stream that goes on, and whose client has read all the others."""
         exchange = self._exchange
-        api = exchange.route.api
-        model = exchange.info.model
-        is_for_codex = api is OPENAI_RESPONSES and clients.is_codex(exchange.http.headers)
+        if response.status != 200 or response.content_length is not None:
+            return False
+        if self._submission.receipt or exchange.unsent_bytes:
+            return False
+        return not exchange.reply.meter or exchange.reply.meter.awaits_record
+
+    async def _fill_silences(self, interval: float) -> None:
+        writer = self._exchange.http.writer
         with suppress(ConnectionError):
             while True:
-                # A 200 cannot be taken back, so it waits until a 404 is ruled out.
-                if not exchange.reply.response and self._takes_filler() and self._catalog.exists(model):
-                    await self._replies.begin_early(exchange, self._submission)
-                if exchange.reply.response and api.filler:
-                    await exchange.reply.response.write(CODEX_FILLER if is_for_codex else api.filler(model))
-                elif self._takes_interim():
-                    exchange.send_interim(b"102 Processing")
+                sent = writer.output_size
                 await asyncio.sleep(interval)
+                if writer.output_size == sent:
+                    await self._fill()
+
+    async def _fill(self) -> None:
+        exchange = self._exchange
+        reply = exchange.reply
+        api = exchange.route.api
+        model = exchange.info.model
+        # A 200 cannot be taken back, so it waits until a 404 is ruled out.
+        if not reply.response and self._takes_filler() and self._catalog.exists(model):
+            await self._replies.begin_early(exchange, self._submission)
+        if not reply.response:
+            if self._takes_interim():
+                exchange.send_interim(b"102 Processing")
+        elif api.filler and self._has_room_for_filler(reply.response):
+            is_for_codex = api is OPENAI_RESPONSES and clients.is_codex(exchange.http.headers)
+            await reply.response.write(CODEX_FILLER if is_for_codex else api.filler(model))
