@@ -116,7 +116,6 @@ class Proxy:
                         await self._sender.send(exchange, submission)
                         retry = submission.plan.after_answer(attempt, exchange.settings)
                         if not retry:
-                            keep_alive.stop()
                             return await self._relay_or_diagnose(exchange, submission)
                 except Recalled:  # the scheduler has put it back in the queue itself
                     continue
