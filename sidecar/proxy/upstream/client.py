@@ -110,7 +110,8 @@ class _Connection(ResponseHandler):
 def open_session(connector: aiohttp.BaseConnector | None = None) -> aiohttp.ClientSession:
     """A client that adds nothing, changes nothing, and has no queue or deadline of its own."""
     connector = connector or aiohttp.TCPConnector(limit=0)
-    connector._factory = partial(_Connection, loop=asyncio.get_running_loop())  # type: ignore[assignment]
+    factory: Any = partial(_Connection, loop=asyncio.get_running_loop())
+    connector._factory = factory  # noqa: SLF001  (aiohttp has no public way to choose it)
     return aiohttp.ClientSession(
         connector=connector,
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT),
