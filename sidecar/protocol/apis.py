@@ -100,7 +100,7 @@ class Api(NamedTuple):
     call: bytes = b'"tool_calls":['  # the rest of its line is a tool call
     error_prefix: bytes = b""
     error_event: _ErrorShape | None = None  # where a stream's differs from a body's
-    continuations: tuple[bytes, ...] = ()  # an ending before one of these was only part of a tool call
+    continuations: tuple[bytes, ...] = ()  # an ending before one of these was only part of a tool call, or of a batch
     record_lines: int = 1  # lines in each record of a stream
     opening_records: int = 0  # these and the closing ones carry no text
     closing_records: int = 1
@@ -166,13 +166,19 @@ ANTHROPIC = OPENAI_RESPONSES._replace(
     opening_records=2,
     closing_records=3,
 )
-# For any other route that runs a model. Only its answer shows how it streams, so nothing can be sent before that.
-UNKNOWN_API = OPENAI._replace(
-    endings=(),
-    filler=None,
-    counts=(_LLAMA_COUNTS, _OLLAMA_COUNTS, _OPENAI_COUNTS, _ANTHROPIC_COUNTS, _LLAMA_TIMINGS),
+LLAMA_COMPLETION = OPENAI._replace(  # llama-server's /completion and /infill
+    endings=_field("stop", True),
+    continuations=_field("stop", False),
+    counts=(_LLAMA_COUNTS,),
     result_mark=b"tokens_cached",
     closing_records=1,
+)
+# For any other route that runs a model. Only its answer shows how it streams, so nothing can be sent before that.
+UNKNOWN_API = LLAMA_COMPLETION._replace(
+    endings=(),
+    continuations=(),
+    filler=None,
+    counts=(_LLAMA_COUNTS, _OLLAMA_COUNTS, _OPENAI_COUNTS, _ANTHROPIC_COUNTS, _LLAMA_TIMINGS),
 )
 _UNKNOWN_LINES = UNKNOWN_API._replace(
     error=_ollama_error, stream_type=NDJSON, separator=b"\n", error_prefix=b"", record_lines=1

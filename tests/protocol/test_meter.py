@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import astuple
 
-from sidecar.protocol.apis import EVENT_STREAM, NDJSON, OPENAI, UNKNOWN_API
+from sidecar.protocol.apis import EVENT_STREAM, LLAMA_COMPLETION, NDJSON, OPENAI, UNKNOWN_API
 from sidecar.protocol.meter import Meter
 from sidecar.protocol.routes import MODEL_ROUTES
 from sidecar.simulation.answers import shape_of
@@ -128,6 +128,13 @@ def test_the_results_of_several_prompts_are_added_up(piece):
     expected = (6_000_000, 3000, False)
     assert counted(UNKNOWN_API, json.dumps([LLAMA_RESULT] * 600).encode(), piece=piece) == expected
     assert counted(UNKNOWN_API, events(LLAMA_PIECE | TIMINGS, LLAMA_RESULT) * 600, EVENT_STREAM, piece) == expected
+
+
+def test_a_completion_of_llama_server_ends_only_with_a_result():
+    meter = Meter(LLAMA_COMPLETION, streamed=True)
+    for record, is_cut_short in ((LLAMA_PIECE, True), (LLAMA_RESULT, False), (LLAMA_PIECE, True)):
+        meter.feed(events(record))
+        assert meter.is_cut_short == is_cut_short
 
 
 def test_an_unknown_stream_that_is_stopped_is_estimated_by_its_records():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sidecar.protocol.apis import ANTHROPIC, OPENAI, OPENAI_RESPONSES, UNKNOWN_API
+from sidecar.protocol.apis import ANTHROPIC, LLAMA_COMPLETION, OPENAI, OPENAI_RESPONSES, UNKNOWN_API
 from sidecar.protocol.meter import Meter
 from tests.support.llama_server import LlamaServer
 from tests.support.real_ollama import OTHER_MODEL
@@ -15,8 +15,10 @@ pytestmark = pytest.mark.xdist_group("real")
 TOKENS = 3
 PROMPT = "Count from one to twenty."
 MESSAGES = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": TOKENS}
+COMPLETION = {"prompt": PROMPT, "n_predict": TOKENS, "ignore_eos": True}
 ROUTES = {
-    "/completion": (UNKNOWN_API, {"prompt": PROMPT, "n_predict": TOKENS, "ignore_eos": True}),
+    "/completion": (LLAMA_COMPLETION, COMPLETION),
+    "/completions": (UNKNOWN_API, COMPLETION),
     "/chat/completions": (UNKNOWN_API, MESSAGES),
     "/v1/chat/completions": (OPENAI, MESSAGES),
     "/v1/responses": (OPENAI_RESPONSES, {"input": PROMPT, "max_output_tokens": TOKENS}),
