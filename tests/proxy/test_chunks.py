@@ -12,7 +12,7 @@ from sidecar.simulation.engine import Job
 from sidecar.simulation.ollama import CHAT_MODEL
 from tests.support import wire
 from tests.support.process import chat
-from tests.support.upstream import streams
+from tests.support.upstream import answers, streams
 
 PATHS = ["/api/chat", "/v1/chat/completions", "/v1/responses", "/v1/messages"]
 STREAM = chat(stream=True) | {"input": "hello"}
@@ -85,6 +85,14 @@ async def test_a_continuation_has_one_record_in_each_chunk(start, ollama, path):
     _, *rest = await chunks_through(sidecar, path)
     assert len(rest) >= 3
     assert {chunk.count(api.separator) for chunk in rest} == {1}
+
+
+async def test_a_stream_whose_length_was_announced_is_not_continued(start, ollama):
+    sidecar = await start_continuing(start, ollama)
+    beginning = shape_of("/api/chat")("/api/chat", {}, Job(CHAT_MODEL)).piece("w0 ")
+    ollama.script.append(answers(200, beginning, Content_Type="application/x-ndjson"))
+    assert (await wire.exchange(sidecar.url, "POST", "/api/chat", json.dumps(STREAM).encode())).body == beginning
+    assert len(ollama.seen) == 2  # with the one that set off the proof
 
 
 async def test_garbled_framing_ends_a_stream_at_once_and_frees_its_slot(start, ollama):
