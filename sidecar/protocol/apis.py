@@ -13,6 +13,8 @@ EVENT_STREAM = "text/event-stream"
 
 encode = msgspec.json.encode
 
+# Takes a status, the details (a message, and any fields that the upstream gave with it) and the request's id.
+_ErrorShape = Callable[[int, Json, str], Json]
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -24,24 +26,24 @@ _ERROR_TYPES = {
 }
 
 
-def _ollama_error(status: int, message: str, request_id: str) -> Json:
-    return {"error": message}
+def _ollama_error(status: int, details: Json, request_id: str) -> Json:
+    return {"error": details["message"]}
 
 
-def _openai_error(status: int, message: str, request_id: str) -> Json:
-    kind = _ERROR_TYPES.get(status, "api_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+def _openai_error(status: int, details: Json, request_id: str) -> Json:
+    return {"error": {"type": _ERROR_TYPES.get(status, "api_error"), "param": None, "code": None} | details}
 
 
-def _responses_error(status: int, message: str, request_id: str) -> Json:
+def _responses_error(status: int, details: Json, request_id: str) -> Json:
     """As an event: the SDKs look for `error`, and other readers for the fields beside it."""
-    error = _openai_error(status, message, request_id)
-    return {"type": "error", "code": error["error"]["type"], "message": message, "param": None, **error}
+    error = _openai_error(status, details, request_id)["error"]
+    code = error["code"] if isinstance(error["code"], str) else error["type"]
+    return {"type": "error", "code": code, "message": error["message"], "param": error["param"], "error": error}
 
 
-def _anthropic_error(status: int, message: str, request_id: str) -> Json:
-    kind = _ERROR_TYPES.get(status, "api_error")
-    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": request_id}
+def _anthropic_error(status: int, details: Json, request_id: str) -> Json:
+    error = {"type": _ERROR_TYPES.get(status, "api_error")} | details
+    return {"type": "error", "error": error, "request_id": request_id}
 
 
 def _empty_record(**content: Any) -> Callable[[str], bytes]:
@@ -59,7 +61,8 @@ def _field(name: str, *values: object) -> tuple[bytes, ...]:
 
 
 def _comment(model: str) -> bytes:
-    return b": keepalive\n\n"  # not "ping", which Continue takes for the end
+    """No blank line follows: openai-go before 3.43 takes that for an event, and fails on its missing data."""
+    return b": keepalive\n"  # not "ping", which Continue takes for the end
 
 
 def _ping(model: str) -> bytes:
@@ -70,29 +73,54 @@ def _ping(model: str) -> bytes:
 CODEX_FILLER = b'data: {"type":"keepalive"}\n\n'
 
 
+class CountNames(NamedTuple):
+    """The fields in which an answer reports its tokens."""
+
+    prompt: bytes
+    output: bytes
+    cached: tuple[bytes, ...] = ()  # the parts of a prompt that `prompt` leaves out
+
+
+_OLLAMA_COUNTS = CountNames(b"prompt_eval_count", b"eval_count")
+_OPENAI_COUNTS = CountNames(b"prompt_tokens", b"completion_tokens")
+_RESPONSES_COUNTS = CountNames(b"input_tokens", b"output_tokens")
+_ANTHROPIC_COUNTS = _RESPONSES_COUNTS._replace(cached=(b"cache_read_input_tokens", b"cache_creation_input_tokens"))
+_LLAMA_COUNTS = CountNames(b"tokens_evaluated", b"tokens_predicted")
+_LLAMA_TIMINGS = CountNames(b"prompt_n", b"predicted_n", (b"cache_n",))  # also in a stream that asked for no usage
+
+
 class Api(NamedTuple):
-    error: Callable[[int, str, str], Json]
+    error: _ErrorShape
     stream_type: str
     separator: bytes  # ends each record of a stream
-    endings: tuple[bytes, ...]  # a stream with none of these was cut short
-    filler: Callable[[str], bytes]
-    prompt_count: bytes
-    output_count: bytes
-    cached_counts: tuple[bytes, ...] = ()  # the parts of a prompt that `prompt_count` leaves out
+    endings: tuple[bytes, ...]  # a stream with none of these was cut short, unless none is known
+    filler: Callable[[str], bytes] | None
+    counts: tuple[CountNames, ...]  # the first of these that an answer has
+    result_mark: bytes = b""  # where each of several prompts has counts of its own, the number that follows those
     call: bytes = b'"tool_calls":['  # the rest of its line is a tool call
     error_prefix: bytes = b""
-    error_event: Callable[[int, str, str], Json] | None = None  # where a stream's differs from a body's
-    continuations: tuple[bytes, ...] = ()  # an ending before one of these was only part of a tool call
+    error_event: _ErrorShape | None = None  # where a stream's differs from a body's
+    continuations: tuple[bytes, ...] = ()  # an ending before one of these was only part of a tool call, or of a batch
     record_lines: int = 1  # lines in each record of a stream
     opening_records: int = 0  # these and the closing ones carry no text
     closing_records: int = 1
     durations: tuple[bytes, ...] = ()  # load, prompt and output, in nanoseconds
 
-    def error_body(self, status: int, message: str, request_id: str) -> bytes:
-        return encode(self.error(status, message, request_id))
+    @property
+    def is_known(self) -> bool:
+        return bool(self.endings)
 
-    def error_record(self, status: int, message: str, request_id: str) -> bytes:
-        error = (self.error_event or self.error)(status, message, request_id)
+    def streamed_as(self, content_type: str) -> "Api | None":
+        """What describes the records of an answer of this type. None if it is not a stream."""
+        if content_type.startswith(self.stream_type):
+            return self
+        return _UNKNOWN_LINES if not self.is_known and content_type.startswith(NDJSON) else None
+
+    def error_body(self, status: int, details: Json, request_id: str) -> bytes:
+        return encode(self.error(status, details, request_id))
+
+    def error_record(self, status: int, details: Json, request_id: str) -> bytes:
+        error = (self.error_event or self.error)(status, details, request_id)
         return self.error_prefix + encode(error) + self.separator
 
 
@@ -103,8 +131,7 @@ OLLAMA_CHAT = Api(
     endings=_field("done", True),
     continuations=_field("done", False),
     filler=_empty_record(message={"role": "assistant", "content": ""}),
-    prompt_count=b"prompt_eval_count",
-    output_count=b"eval_count",
+    counts=(_OLLAMA_COUNTS,),
     durations=(b"load_duration", b"prompt_eval_duration", b"eval_duration"),
 )
 OLLAMA_GENERATE = OLLAMA_CHAT._replace(filler=_empty_record(response=""))
@@ -114,16 +141,14 @@ OPENAI = Api(
     separator=b"\n\n",
     endings=(b"\ndata: [DONE]",),
     filler=_comment,
-    prompt_count=b"prompt_tokens",
-    output_count=b"completion_tokens",
+    counts=(_OPENAI_COUNTS, _LLAMA_TIMINGS),
     error_prefix=b"data: ",
     record_lines=2,
     closing_records=2,
 )
 OPENAI_RESPONSES = OPENAI._replace(
     endings=_field("type", "response.completed", "response.incomplete", "response.failed"),
-    prompt_count=b"input_tokens",
-    output_count=b"output_tokens",
+    counts=(_RESPONSES_COUNTS,),
     call=rb'"delta":"{\"',
     error_prefix=b"event: error\ndata: ",
     error_event=_responses_error,
@@ -134,19 +159,36 @@ OPENAI_RESPONSES = OPENAI._replace(
 ANTHROPIC = OPENAI_RESPONSES._replace(
     error=_anthropic_error,
     error_event=None,
-    cached_counts=(b"cache_read_input_tokens", b"cache_creation_input_tokens"),
+    counts=(_ANTHROPIC_COUNTS,),
     call=b'"partial_json":',
     endings=_field("type", "message_stop"),
     filler=_ping,
     opening_records=2,
     closing_records=3,
 )
+LLAMA_COMPLETION = OPENAI._replace(  # llama-server's /completion and /infill
+    endings=_field("stop", True),
+    continuations=_field("stop", False),
+    counts=(_LLAMA_COUNTS,),
+    result_mark=b"tokens_cached",
+    closing_records=1,
+)
+# For any other route that runs a model. Only its answer shows how it streams, so nothing can be sent before that.
+UNKNOWN_API = LLAMA_COMPLETION._replace(
+    endings=(),
+    continuations=(),
+    filler=None,
+    counts=(_LLAMA_COUNTS, _OLLAMA_COUNTS, _OPENAI_COUNTS, _ANTHROPIC_COUNTS, _LLAMA_TIMINGS),
+)
+_UNKNOWN_LINES = UNKNOWN_API._replace(
+    error=_ollama_error, stream_type=NDJSON, separator=b"\n", error_prefix=b"", record_lines=1
+)
 
 
-def error_message(body: bytes) -> str | None:
-    """The message in an error of any of the three shapes."""
+def error_details(body: bytes) -> Json | None:
+    """The message in an error of any of the three shapes, with the fields beside it, such as its type and code."""
     try:
         error = msgspec.json.decode(body)["error"]
-        return str(error["message"] if isinstance(error, dict) else error)
-    except (ValueError, KeyError, TypeError):
+        return error | {"message": str(error["message"])} if isinstance(error, dict) else {"message": str(error)}
+    except (ValueError, KeyError, TypeError, RecursionError):
         return None
