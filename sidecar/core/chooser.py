@@ -61,9 +61,10 @@ class Chooser:
     def choose_alone(self, ticket: Ticket, now: float) -> Start | None:
         """A start for a ticket that has just joined, if nobody waits and a slot is free. Most have one."""
         runner = ticket.entry.runner
-        if self.orders.backlogged or self.breakers.have_failures or self.gpu.residency.pending:
+        residency = self.gpu.residency
+        if self.orders.backlogged or self.breakers.have_failures or residency.pending or residency.is_overfull:
             return None
-        if self.gpu.free_slots(runner.weights) <= 0 or self.gpu.residency.need(runner) is not Need.NOTHING:
+        if self.gpu.free_slots(runner.weights) <= 0 or residency.need(runner) is not Need.NOTHING:
             return None
         choice = Choice()
         self._serve_in_loaded(ticket, True, choice, now)
@@ -182,9 +183,11 @@ class Chooser:
             crowds = [frozenset([runner.weights])]
         else:
             crowds = residency.crowds(runner.weights, residency.loaded.keys())
-        for crowd in crowds:
+        for index, crowd in enumerate(crowds):
             hold = self._make_room(crowd, head, rank.precedence, choice, now)
             if hold or choice.recall:
+                if residency.most_loaded and not crowd.isdisjoint(choice.draining):  # all must be idle at once
+                    choice.draining = dict.fromkeys(frozenset().union(*crowds[:index]), head) | choice.draining
                 return hold
         if choice.draining:  # it must not take the room that is being made for another
             return Hold(WaitReason.ANOTHER_MODEL, (next(iter(choice.draining.values())).request.caller,), runner)

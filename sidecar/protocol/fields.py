@@ -8,8 +8,6 @@ import json
 import re
 import string
 from collections.abc import Iterator
-from email.message import Message
-from email.parser import BytesHeaderParser
 from typing import Any
 
 import msgspec
@@ -26,7 +24,6 @@ MAX_SETTING = 256 << 10
 _SLICE = 1 << 20
 _BLOCK = 4096
 _BASE64 = (string.ascii_letters + string.digits + "+/").encode()
-_MAX_PARTS = 64
 # Go leaves a string as it was when a later duplicate is null.
 _STRINGS = ("model", "prompt", "name", "source", "destination")
 _NULL = msgspec.Raw(b"null")
@@ -176,24 +173,6 @@ def decompress(body: Body) -> bytes:
     if len(plain) > MAX_DECOMPRESSED:
         raise Unacceptable(413, f"the body is over {MAX_DECOMPRESSED >> 20} MB decompressed; send it uncompressed")
     return plain
-
-
-def form_model(body: Body, content_type: str) -> str:
-    """The first `model` field of a multipart form."""
-    header = Message()
-    header["content-type"] = content_type
-    boundary = b"--" + header.get_boundary("").encode(errors="replace")
-    start = body.find(boundary)
-    for _ in range(_MAX_PARTS):
-        end = body.find(b"\n" + boundary, start + 1)
-        if start < 0 or end < 0:
-            break
-        head = bytes(body[start : min(end, start + 4096)]).lstrip(b"\n").partition(b"\n")[2]
-        part = BytesHeaderParser().parsebytes(head)
-        if part.get_param("name", header="content-disposition") == "model" and not part.get_filename():
-            return str(part.get_payload())
-        start = end
-    return ""
 
 
 def with_model(body: Body, model: str) -> bytes:

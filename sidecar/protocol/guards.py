@@ -29,7 +29,8 @@ class Rewritten(NamedTuple):
 def rewrite(route: Route, body: Body, pins: Pins, model_cap: int | None) -> Rewritten:
     """`model_cap` is the Modelfile's, which holds for a request that names none."""
     fields, is_plain = json_fields(body)
-    options = inner_fields(fields, "options") if route.native else None
+    # Which fields an unknown route reads is not known either, so it gets them all.
+    options = inner_fields(fields, "options") if route.native or not route.is_known else None
     changes: list[str] = []
     if fields and options is not None:
         changes += _pin(options, "num_ctx", pins.num_ctx)
@@ -38,8 +39,10 @@ def rewrite(route: Route, body: Body, pins: Pins, model_cap: int | None) -> Rewr
         if changes:
             fields["options"] = _raw(options)
         changes += _pin(fields, "keep_alive", pins.keep_alive)
-    elif fields and route.cap:
+    if fields and route.cap:
         changes += _cap_all(fields, route.cap, pins.max_tokens, model_cap)
+    if fields and not route.is_known:
+        changes += _cap_all(fields, "max_output_tokens", pins.max_tokens, model_cap)
     is_unchanged = not fields or (is_plain and not changes)
     return Rewritten(body if is_unchanged else msgspec.json.encode(fields), tuple(changes))
 

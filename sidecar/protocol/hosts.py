@@ -1,11 +1,11 @@
-"""Ollama's rule for the Host header, which keeps web pages from reaching it by DNS rebinding.
+"""Hosts as headers write them, and Ollama's rule for Host, which keeps web pages from reaching it by DNS rebinding.
 
 The upstream is sent its own name as Host, so the rule has to be applied here.
 """
 
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from ipaddress import ip_address, ip_network
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 _LOCAL_NETWORKS = [
     ip_network(network)
@@ -18,6 +18,16 @@ def host_name(header: str) -> str:
     """A Host header without its port."""
     header = header.lower()
     return header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
+
+
+def parse_address(text: str) -> IPv4Address | IPv6Address | None:
+    """As proxies write one: bare, with a port, in brackets, with a zone, or as IPv4 within IPv6."""
+    is_bare_ipv6 = text.count(":") > 1 and not text.startswith("[")
+    try:
+        address = ip_address((text if is_bare_ipv6 else host_name(text)).partition("%")[0])
+    except ValueError:
+        return None
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
 
 
 @lru_cache(maxsize=256)

@@ -10,7 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from sidecar.core.request import PREFIX_LENGTHS, Work
-from sidecar.protocol.fields import Body, decompress, form_model, json_fields, setting, without_pictures
+from sidecar.protocol.fields import Body, decompress, json_fields, setting, without_pictures
+from sidecar.protocol.forms import form_model, possible_form_models
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.routes import Kind, Route
 
@@ -26,13 +27,14 @@ Options = tuple[tuple[str, float], ...]
 
 class RequestInfo(Struct, frozen=True):
     model: str = ""  # canonical; empty if the body could not be read
-    named_models: tuple[str, ...] = ()  # in full, and all of them: a copy has two
+    named_models: tuple[str, ...] = ()  # in full, and all of them: a copy has two, and a form may have more
     streams: bool = False
     options: Options = ()
     work: Work = Work()
     kind: int = 0  # by the names of its fields and not their values, so one line of a program makes one kind
     only_renders: bool = False  # its prompt, on an Ollama that knows the flag
     is_plain: bool = False  # uncompressed JSON on which every parser agrees
+    has_fields: bool = False
     is_cloud: bool = False
     only_loads: bool = False
     unloads: bool = False  # its model, as soon as that is idle
@@ -47,7 +49,8 @@ def peek(
 ) -> RequestInfo:
     if route.multipart:
         model = parse_model(form_model(body, content_type) if query_model is None else query_model)
-        return RequestInfo(model.name, (model.full,))
+        others = (parse_model(name).full for name in possible_form_models(body, content_type))
+        return RequestInfo(model.name, (model.full, *others))
     if not route.runs_model:
         return _peek_at_names(route, body)
     compressed = is_compressed(route, encoding)
@@ -60,7 +63,8 @@ def peek(
     generates = route.kind is Kind.GENERATES
     stream = setting(fields, "stream")
     streams = generates and (stream is not False if route.native else stream is True)
-    cap = whole_number(setting(fields, route.cap) if route.cap else options.get("num_predict"))
+    cap_field = route.cap and ("n_predict" if "n_predict" in fields else route.cap)  # llama-server's own overrules
+    cap = whole_number(setting(fields, cap_field) if cap_field else options.get("num_predict"))
 
     # Templates put the tools first.
     prompt = [memoryview(fields[name]) for name in ("tools", *route.prompt) if name in fields]
@@ -81,6 +85,7 @@ def peek(
         kind=hash((route.name, streams, *sorted(fields), *sorted(options))),
         work=work,
         is_plain=unambiguous and not compressed,
+        has_fields=bool(fields),
         is_cloud=model.cloud and unambiguous,
         only_loads=only_loads,
         only_renders=route.native and generates and unambiguous and setting(fields, "_debug_render_only") is True,
@@ -89,10 +94,16 @@ def peek(
 
 
 def _peek_at_names(route: Route, body: Body) -> RequestInfo:
-    fields, _ = json_fields(without_pictures(body))
+    fields, unambiguous = json_fields(without_pictures(body))
     names = (setting(fields, field) for field in route.model_fields)
     models = [parse_model(name) for name in names if name and isinstance(name, str)] or [parse_model("")]
-    return RequestInfo(models[0].name, tuple(model.full for model in models))
+    return RequestInfo(
+        model=models[0].name,
+        named_models=tuple(model.full for model in models),
+        is_plain=unambiguous,
+        has_fields=bool(fields),
+        only_loads=route.loads_model,
+    )
 
 
 def is_compressed(route: Route, encoding: str) -> bool:

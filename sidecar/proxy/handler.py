@@ -10,13 +10,14 @@ from aiohttp import web
 
 from sidecar.config.settings import Settings
 from sidecar.protocol.continuing.transcript import ThinkingWasCut
+from sidecar.protocol.peek import RequestInfo
 from sidecar.protocol.prefixes import split_prefix
-from sidecar.protocol.routes import Kind, Route, classify
+from sidecar.protocol.routes import UNKNOWN_WITHOUT_PROMPT, Kind, Route, locate
 from sidecar.proxy.attempt import Attempt
 from sidecar.proxy.chores import keep_running
 from sidecar.proxy.continuing.proofs import Proofs
 from sidecar.proxy.exchange import Ending, Exchange, Submission
-from sidecar.proxy.inbound.access import Access
+from sidecar.proxy.inbound.access import Access, check_management
 from sidecar.proxy.inbound.body import Bodies
 from sidecar.proxy.inbound.guards import Guards
 from sidecar.proxy.inbound.identity import Identifier
@@ -76,10 +77,9 @@ class Proxy:
             with exchange.abort:
                 await self.access.check(exchange)
                 if exchange.route.names_model:
-                    await self._bodies.read(exchange)
+                    await self._read(exchange)
                 check_models(exchange)
-                if exchange.route.runs_model:
-                    await self._guards.apply(exchange)
+                await self._guards.apply(exchange)
                 if not self.tickets.is_needed(exchange):
                     return await self._pass_on(exchange)
                 if self.exchanges.is_draining:
@@ -102,6 +102,14 @@ class Proxy:
             self.exchanges.remove(unique_id)
             model_exists = bool(exchange.submission and self.catalog.exists(exchange.submission.plan.model))
             self._on_record(record_of(exchange, model_exists, self._clock()))
+
+    async def _read(self, exchange: Exchange) -> None:
+        await self._bodies.read(exchange)
+        if exchange.route.is_known or exchange.info.work.prompt_bytes:
+            exchange.info = self.catalog.offers.as_run(exchange.info)
+        else:
+            exchange.route, exchange.info = UNKNOWN_WITHOUT_PROMPT, RequestInfo()
+            check_management(exchange)
 
     async def _make_attempts(self, exchange: Exchange, submission: Submission) -> web.StreamResponse:
         """A retry, a pause and a fallback are all one thing: the attempt is given up, and the loop makes another."""
@@ -164,13 +172,12 @@ class Proxy:
     async def identify(self, http: web.Request, route: Route | None = None) -> Exchange:
         began = self._clock()
         prefix, path = split_prefix(http.rel_url.raw_path)
-        route = route or classify(http.method, path)
+        query = http.rel_url.raw_query_string
+        found, path = locate(http.method, path, bool(query))
         caller = await self._identifier.identify(http, prefix, self.settings)
-        if not path.startswith("/"):
-            path = f"/{path}"
-        if http.rel_url.raw_query_string:
-            path = f"{path}?{http.rel_url.raw_query_string}"
-        return Exchange(http, route, path, prefix, _request_id(http), began, caller, self.settings)
+        if query:
+            path = f"{path}?{query}"
+        return Exchange(http, route or found, path, prefix, _request_id(http), began, caller, self.settings)
 
     async def configure(self, settings: Settings) -> None:
         self.settings = settings

@@ -5,6 +5,7 @@ from msgspec import Struct
 from sidecar.core.policy import REQUESTS
 from sidecar.core.request import Usage
 from sidecar.core.snapshot import BucketReading, TicketView
+from sidecar.protocol.paths import loggable
 from sidecar.protocol.routes import Kind
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.refusal import Outcome
@@ -53,6 +54,7 @@ class Record(Struct, frozen=True):
     names_user: bool = False
     is_configured: bool = False  # the caller is a key's own name, of which there are only so many
     lacks_key: bool = False  # on a route that reads one
+    path: str = ""  # of a route that is not known, as far as it is safe to show
     model: str = ""  # that it named
     unloads: bool = False  # its model
     guarded: tuple[str, ...] = ()
@@ -92,6 +94,7 @@ def record_of(exchange: Exchange, model_exists: bool, now: float) -> Record:
         names_user=bool(caller.user),
         is_configured=bool(caller.key) and not caller.user,
         lacks_key=not caller.key and exchange.route.kind is not Kind.OPEN,
+        path="" if exchange.route.is_known else loggable(exchange.path, exchange.settings.auth.by_digest),
         model=exchange.info.model,
         unloads=exchange.info.unloads and ending.outcome is Outcome.OK,
         guarded=exchange.guarded,

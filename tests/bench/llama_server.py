@@ -28,7 +28,7 @@ CASES = {
 async def measure(weights_file, workload, cache_mib, contender):
     """The seconds taken and the prompt tokens read, from a cold start."""
     random.seed(0)
-    with LlamaServer(weights_file, cache_mib) as upstream:
+    with LlamaServer(weights_file, cache_mib=cache_mib) as upstream:
         async with contender(upstream.url) as server, aiohttp.ClientSession() as http:
             return await workload()(w.Client(http, server.url)), upstream.tokens_read()
 

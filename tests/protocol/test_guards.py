@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sidecar.protocol.guards import Pins, rewrite
 from sidecar.protocol.peek import peek
 from sidecar.protocol.prefixes import split_prefix
-from sidecar.protocol.routes import MODEL_ROUTES, Kind
+from sidecar.protocol.routes import MODEL_ROUTES, UNKNOWN_RUN, Kind
 
 CHAT, OPENAI = MODEL_ROUTES["/api/chat"], MODEL_ROUTES["/v1/chat/completions"]
 PINS = Pins(num_ctx=4096, keep_alive=3600, max_tokens=100)
@@ -84,6 +84,17 @@ def test_a_cap_never_makes_an_answer_longer():
     assert rewrite(CHAT, body, Pins(max_tokens=100), model_cap=20).body == body
     lower = rewrite(OPENAI, b'{"model":"a","max_completion_tokens":7}', Pins(max_tokens=100), None)
     assert json.loads(lower.body)["max_tokens"] == 7
+
+
+def test_an_unknown_route_gets_a_guard_in_the_words_of_every_api():
+    body = b'{"model":"a","prompt":"hi","N_PREDICT":900,"options":{"num_ctx":9}}'
+    assert json.loads(rewrite(UNKNOWN_RUN, body, PINS, None).body) == {
+        "model": "a",
+        "prompt": "hi",
+        "options": {"num_ctx": 4096, "num_predict": 100},
+        "keep_alive": 3600,
+        **dict.fromkeys(("n_predict", "max_tokens", "max_output_tokens"), 100),
+    }
 
 
 def test_no_text_of_the_clients_is_among_the_changes():

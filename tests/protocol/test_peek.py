@@ -11,7 +11,7 @@ from sidecar.protocol import hosts
 from sidecar.protocol.fields import Unacceptable, json_fields, with_model
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.peek import peek
-from sidecar.protocol.routes import MODEL_ROUTES, Kind, classify
+from sidecar.protocol.routes import MODEL_ROUTES
 
 CHAT, GENERATE, OPENAI = (MODEL_ROUTES[path] for path in ("/api/chat", "/api/generate", "/v1/chat/completions"))
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
@@ -19,28 +19,6 @@ seeded = settings(derandomize=True, deadline=None, max_examples=300, database=No
 
 def ask(route=CHAT, **body):
     return peek(route, json.dumps({"model": "a", **body}).encode())
-
-
-@pytest.mark.parametrize(
-    ("method", "path", "kind"),
-    [
-        ("POST", "/api/chat", Kind.GENERATES),
-        ("POST", "/api%2Fchat", Kind.GENERATES),
-        ("POST", "/api/%63hat", Kind.GENERATES),
-        ("POST", "/v1/images/edits", Kind.GENERATES),
-        ("POST", "/v1/embeddings", Kind.EMBEDS),
-        ("GET", "/api/chat", Kind.READS),
-        ("GET", "/v1/models/qwen3:32b", Kind.READS),
-        ("OPTIONS", "/api/delete", Kind.OPEN),
-        ("POST", "/api/blobs/sha256:00", Kind.MANAGES),
-        ("DELETE", "/v1/models/x", Kind.MANAGES),
-        ("POST", "/api/%2563hat", Kind.MANAGES),
-        ("POST", "/api/tags/../pull", Kind.MANAGES),
-        ("POST", "/api/something-new", Kind.MANAGES),
-    ],
-)
-def test_routes(method, path, kind):
-    assert classify(method, path).kind is kind
 
 
 @pytest.mark.parametrize(
@@ -152,6 +130,24 @@ def test_a_form_names_its_model_unless_the_query_does():
     audio, kind = MODEL_ROUTES["/v1/audio/transcriptions"], 'multipart/form-data; boundary="B"'
     assert peek(audio, form + b"--B--\r\n", kind).model == "a:latest"
     assert peek(audio, form + b"--B--\r\n", kind, query_model="c").model == "c:latest"
+
+
+def test_every_model_that_a_server_might_find_in_a_form_is_named():
+    def named(*parts, kind="multipart/form-data; boundary=B", query_model=None):
+        form = b"".join(b"--%b\r\nContent-Disposition: form-data; %b\r\n\r\n%b\r\n" % part for part in parts)
+        found = peek(MODEL_ROUTES["/v1/audio/transcriptions"], form + b"--B--\r\n", kind, query_model=query_model)
+        return {name.removesuffix(":latest") for name in found.named_models}
+
+    first = (b"B", b'name="model"', b"a")
+    assert named((b"B", b'name="file"; filename="model.wav"', b"the model\r\n\r\nb"), first) == {"a"}
+    assert named(first, (b"B", b"name =  model", b"b")) == {"a", "b"}
+    assert named(first, (b"other", b'name="model"', b"b")) == {"a", "b", ""}
+    assert named(first, query_model="b") == {"a", "b"}
+    assert named(first, kind="application/json; boundary=B") == {"a", ""}
+
+
+def test_llama_servers_own_cap_is_the_one_that_is_expected():
+    assert ask(MODEL_ROUTES["/completion"], prompt="hi", max_tokens=3, n_predict=6).work.max_tokens == 6
 
 
 def test_pictures_are_not_priced_as_text():

@@ -81,7 +81,7 @@ async def test_only_manage_models_may_change_the_server(start, ollama):
         "signout",
         "user/keys/k",
         "%70ull",
-        "new-route",
+        "tags/../pull/",
     ]
     for key, status in (("alice", 403), ("ops", 200)):
         assert {

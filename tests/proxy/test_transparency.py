@@ -39,11 +39,11 @@ async def test_a_request_and_its_answer_pass_unchanged(start, ollama):
 async def test_redirects_heads_and_odd_targets_are_passed_on_and_not_followed(start, ollama):
     sidecar = await start()
     ollama.script.append(answers(307, b"", Location="/api/chat"))
-    assert b"307 Temporary Redirect" in await raw.exchange(sidecar, chat(), "//api/./chat")
+    assert b"307 Temporary Redirect" in await raw.exchange(sidecar, chat(), "/api/moved")
     assert (await raw.exchange(sidecar, b"", "/", "HEAD")).endswith(b"\r\n\r\n")
     assert b"w0 w1 w2" in await raw.exchange(sidecar, chat(), "http://elsewhere.invalid/api/chat")
     assert b"404 page not found" in await raw.exchange(sidecar, b"", "/a%0Ab", "GET")
-    assert [seen.target for seen in ollama.seen] == ["//api/./chat", "/", "/api/chat", "/a%0Ab"]
+    assert [seen.target for seen in ollama.seen] == ["/api/moved", "/", "/api/chat", "/a%0Ab"]
 
 
 async def test_each_chunk_is_passed_on_as_it_comes(start, ollama):

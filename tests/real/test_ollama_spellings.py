@@ -1,10 +1,14 @@
-"""Whatever spelling a real Ollama would run meets the model's limit."""
+"""Whatever spelling a real Ollama would run meets the model's limit, a caller's list of models and a guard."""
 
 import json
+import re
+from datetime import UTC, datetime, timedelta
 
+import ollama
 import pytest
 import zstandard
 
+from tests.support.process import until
 from tests.support.real_ollama import EMBEDDER, TERSE
 from tests.support.wire import exchange
 
@@ -76,9 +80,11 @@ RUN = {
         )
     },
 }
+REDIRECTED = {
+    path: (path, PLAIN, {}) for path in ("/api/embed/", "//api/embed", "/api//embed", "/api/./embed", "/x/../api/embed")
+}
 NOT_RUN = {
-    **{path: (path, PLAIN, {}) for path in ("/api/embed/", "/api/embed%2F", "//api/embed", "/api//embed")},
-    **{path: (path, PLAIN, {}) for path in ("/api/./embed", "/x/../api/embed", "/api/%2e/embed", "/API/embed")},
+    **{path: (path, PLAIN, {}) for path in ("/api/embed%2F", "/api/%2e/embed", "/API/embed")},
     **{path: (path, PLAIN, {}) for path in ("/api/%2565mbed", "/api/embed;x", "/api/%zz")},
     "legacy name": embed(b'"name":"minilm"'),
     "empty duplicate": embed(b'"model":"minilm","model":""'),
@@ -97,6 +103,16 @@ async def statuses(url, requests):
     return {name: (await exchange(url, "POST", *request)).status for name, request in requests.items()}
 
 
+async def stays_for(client, model, hours):
+    """Waits until Ollama says so."""
+
+    async def says_so():
+        expiries = [loaded.expires_at for loaded in (await client.ps()).models if loaded.model == model]
+        return [round((expiry - datetime.now(UTC)) / timedelta(hours=1)) for expiry in expiries] == [hours]
+
+    await until(says_so)
+
+
 @pytest.fixture
 async def spent(start, real):
     """A sidecar whose buckets for both models are empty."""
@@ -109,6 +125,41 @@ async def spent(start, real):
 async def test_every_spelling_that_ollama_runs_meets_the_limit(spent, real):
     assert await statuses(real.url, RUN) == dict.fromkeys(RUN, 200)
     assert await statuses(spent.url, RUN) == dict.fromkeys(RUN, 429)
+
+
+async def test_a_path_that_ollama_redirects_is_served_and_meets_the_limit(start, spent, real):
+    assert await statuses(real.url, REDIRECTED) == dict.fromkeys(REDIRECTED, 307)
+    assert await statuses((await start(upstream=real.url)).url, REDIRECTED) == dict.fromkeys(REDIRECTED, 200)
+    assert await statuses(spent.url, REDIRECTED) == dict.fromkeys(REDIRECTED, 429)
+
+
+@pytest.mark.parametrize("prefix", ["", "/k/none/as/somebody/background"])
+@pytest.mark.parametrize(("models", "status"), [('absent, "a:cloud"', 403), ("minilm, terse", 200)])
+async def test_every_spelling_meets_a_list_of_models(start, real, models, status, prefix):
+    """The first list has the names that the spellings use as decoys."""
+    sidecar = await start(f'callers: [{{match: "*", models: [{models}]}}]', upstream=real.url)
+    requests = {
+        name: (path.replace("/", f"{prefix}/", 1) if path.startswith("/") else path, body, headers)
+        for name, (path, body, headers) in (RUN | REDIRECTED).items()
+    }
+    assert await statuses(sidecar.url, requests) == dict.fromkeys(requests, status)
+
+
+async def test_every_spelling_meets_a_guard(start, real):
+    """Ollama is the judge: by when it will unload the model, and by how long its answer is."""
+    guards = "guards: [{model: minilm, keepAlive: 9h}, {model: terse, keepAlive: 9h, maxTokens: 2}]"
+    sidecar, client = await start(guards, upstream=real.url), ollama.AsyncClient(real.url)
+    for name, (path, body, headers) in (RUN | REDIRECTED).items():
+        model = TERSE if b"terse" in body else EMBEDDER
+        longer = body.replace(b'"max_tokens":1', b'"max_tokens":5').replace(b'"num_predict":1', b'"num_predict":5')
+        answer = await exchange(sidecar.url, "POST", path, longer, headers)
+        assert answer.status == 200, name
+        if model == TERSE:
+            assert re.findall(rb'"(?:eval_count|output_tokens)":(\d+)', answer.body) == [b"2"], name
+        if not path.startswith("/v1/"):  # which cannot carry keep_alive
+            await stays_for(client, model, hours=9)
+            await (client.generate if model == TERSE else client.embed)(model, keep_alive="5m")
+            await stays_for(client, model, hours=0)
 
 
 async def test_the_sidecar_does_not_turn_another_spelling_into_one_that_runs(start, real):

@@ -40,6 +40,7 @@ class _Unload(NamedTuple):
 class Residency:
     def __init__(self) -> None:
         self.installed: Set[str] = frozenset()  # any other weights load nothing
+        self.most_loaded: int | None = None  # of a router, which makes room by killing a model, busy or not
         self.loaded: dict[str, Loaded] = {}
         self.pending: Attempt | None = None  # whose load has not been seen to get under way
         self._default_contexts: Recent[str, int] = Recent(MOST_MODELS)
@@ -88,6 +89,9 @@ class Residency:
             return
         gone = self.loaded.keys() - contexts.keys()
         was_settled = self.pending is None or self.pending.answered is not None
+        inside = list(inside)
+        if self.most_loaded:  # a list may be out of date by the time it comes, and here that would cost an answer
+            gone -= {attempt.runner.weights for attempt in inside if attempt.answered is not None}
         unanswered = {attempt.runner.weights: attempt for attempt in inside if attempt.answered is None}
         if self.pending:
             self._observe_load(self.pending, contexts, gone - self._unloads.keys(), now)
@@ -130,14 +134,21 @@ class Residency:
         """Whether it is loaded, and nothing is about to change that."""
         pending = self.pending
         is_settled = not pending or (pending.runner == runner and pending.answered is not None)
-        is_staying = runner.weights in self.loaded and not self.is_unloading(runner.weights)
+        is_staying = runner.weights in self.loaded and not self.is_unloading(runner.weights) and not self.is_overfull
         return is_settled and is_staying and self.need(runner) is Need.NOTHING
+
+    @property
+    def is_overfull(self) -> bool:
+        """One of the models has gone from the router, and no list has shown which."""
+        return self.most_loaded is not None and len(self.loaded) > self.most_loaded
 
     def is_unloading(self, weights: str) -> bool:
         return weights in self._unloads
 
     def crowds(self, newcomer: str, others: Set[str]) -> list[frozenset[str]]:
         """The sets among `others` that the newcomer is known not to fit beside. One of each has to go."""
+        if self.most_loaded and len(others - {newcomer}) >= self.most_loaded:  # any of them may be the one to go
+            return [frozenset([other]) for other in sorted(others - {newcomer})]
         return [crowd for crowd in self._unfit.get(newcomer, ()) if crowd <= others]
 
     def is_in_the_way(self, weights: str, newcomer: str) -> bool:
@@ -147,7 +158,9 @@ class Residency:
         )
 
     def is_pushed_out(self, weights: str) -> bool:
-        """Whether the pending load may take the model's place as soon as it is idle, before any list shows that."""
+        """Whether another model may take its place as soon as it is idle, before any list shows that."""
+        if self.is_overfull:
+            return weights in self.loaded
         if not self.pending or self.pending.ended is not None:
             return False
         return any(weights in crowd for crowd in self.crowds(self.pending.runner.weights, self.loaded.keys()))

@@ -50,7 +50,7 @@ class Access:
         if _is_served_without_key(exchange):  # a page that rebinds a name has no key
             self._check_host(exchange)
         if exchange.route.kind is Kind.MANAGES:
-            _check_management(exchange)
+            check_management(exchange)
 
     def _check_host(self, exchange: Exchange) -> None:
         host = exchange.http.headers.get("Host", "")
@@ -104,11 +104,15 @@ def _check_key(exchange: Exchange) -> None:
         raise no_valid_key(exchange.http.headers, exchange.prefix.key)
 
 
-def _check_management(exchange: Exchange) -> None:
+def check_management(exchange: Exchange) -> None:
     key = exchange.caller.key
-    if exchange.settings.auth.keys and not (key and key.manage_models):
+    is_ordinary = exchange.settings.auth.keys and not (key and key.manage_models)
+    if not exchange.route.is_known and (is_ordinary or exchange.caller.rights.model_lists):
+        message = "the sidecar does not know this path, and it is not open to you; check the client's base URL"
+        raise Refusal(404, Outcome.UNKNOWN_PATH, message, is_final=True)
+    if is_ordinary:
         who = f"the key {key.name}" if key else "a caller without a key"
-        message = f"{who} may not change the server or use this path; that takes a key with manageModels: true"
+        message = f"{who} may not change the server; that takes a key with manageModels: true"
         raise Refusal(403, Outcome.FORBIDDEN, message)
 
 

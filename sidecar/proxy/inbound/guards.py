@@ -21,23 +21,26 @@ class Guards:
         self._bodies = bodies
 
     async def apply(self, exchange: Exchange) -> None:
-        """A caller with a list of models also has its body written anew if two parsers could disagree on it."""
+        """A body that two parsers could read apart is also written anew, where much hangs on the model's name."""
         info = exchange.info
-        needs_plain_body = bool(exchange.caller.rights.model_lists) and not info.is_plain
-        if exchange.route.multipart or not (exchange.settings.guards or needs_plain_body):
+        route = exchange.route
+        is_guarded = exchange.settings.guards and route.runs_model
+        needs_plain_body = route.names_model and (exchange.caller.rights.model_lists or self._catalog.offers.is_router)
+        if route.multipart or not (is_guarded or (needs_plain_body and not info.is_plain)):
             return
-        if not info.model and not info.is_plain:
+        if not info.has_fields and not info.is_plain:
             raise Refusal(400, Outcome.BAD_REQUEST, "the body is not a JSON object that names a model")
         await self._catalog.resolve(info.model)
         pins = self._pins(exchange, info.model)
         if info.only_unloads:
             _check_unload(exchange, pins)
             pins = _NO_PINS
-        if pins == _NO_PINS and not needs_plain_body:
+        if pins == _NO_PINS and info.is_plain:
             return
-        is_packed = is_compressed(exchange.route, exchange.http.headers.get("Content-Encoding", ""))
-        work = partial(_guarded, exchange.route, exchange.body, is_packed, pins, self._cap(info.model))
-        (exchange.body, exchange.guarded), exchange.info = await self._bodies.work_on(exchange, work)
+        is_packed = is_compressed(route, exchange.http.headers.get("Content-Encoding", ""))
+        work = partial(_guarded, route, exchange.body, is_packed, pins, self._cap(info.model))
+        (exchange.body, exchange.guarded), info = await self._bodies.work_on(exchange, work)
+        exchange.info = self._catalog.offers.as_run(info)
         exchange.was_decompressed = is_packed
 
     async def for_fallback(self, exchange: Exchange, name: str, model: str) -> Body:

@@ -5,7 +5,6 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from ipaddress import ip_address
 from urllib.parse import unquote
 from weakref import WeakKeyDictionary
 
@@ -15,6 +14,7 @@ from msgspec import Struct
 from sidecar.config.settings import Auth, Key, Server, Settings
 from sidecar.core.request import Priority
 from sidecar.protocol import clients
+from sidecar.protocol.hosts import parse_address
 from sidecar.protocol.prefixes import Prefix
 from sidecar.protocol.text import digest, printable
 from sidecar.proxy.caller import Caller, sent_keys
@@ -107,19 +107,17 @@ def _user(headers: Mapping[str, str], prefix: Prefix) -> _User | None:
 
 
 def _is_trusted(address: str, server: Server) -> bool:
-    try:
-        parsed = ip_address(address)
-    except ValueError:
-        return False
-    return any(parsed in network for network in server.trusted_proxies)
+    parsed = parse_address(address)
+    return parsed is not None and any(parsed in network for network in server.trusted_proxies)
 
 
 def _forwarded_peer(http: web.Request, server: Server) -> _Peer | None:
     """The last address that no trusted proxy has: anything before it is the client's own claim."""
-    hops = [hop.strip() for header in http.headers.getall("X-Forwarded-For", ()) for hop in header.split(",")]
+    hops = _hops(http, "X-Forwarded-For") or [hop.get("for", "") for hop in http.forwarded] or _hops(http, "X-Real-IP")
     client = next((hop for hop in reversed(hops) if not _is_trusted(hop, server)), hops[0] if hops else "")
-    try:
-        address = printable(str(ip_address(client)).removeprefix("::ffff:"))
-    except ValueError:
-        return None
-    return _Peer(address, address)
+    address = parse_address(client)
+    return _Peer(str(address), str(address)) if address else None
+
+
+def _hops(http: web.Request, name: str) -> list[str]:
+    return [hop.strip() for header in http.headers.getall(name, ()) for hop in header.split(",")]

@@ -1,8 +1,9 @@
 """Keeps a caller that has a list of models to that list."""
 
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from sidecar.protocol.models import parse_model
+from sidecar.protocol.paths import decoded
 from sidecar.protocol.routes import Kind
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.refusal import Outcome, Refusal
@@ -29,7 +30,7 @@ def forbidden_model(exchange: Exchange) -> Refusal | None:
         return _refusal(f"a caller with a list of models ({allowed}) may not use this path")
     models = exchange.info.named_models
     if route.name == "/v1/models/*":
-        models = (parse_model(unquote(exchange.path.partition("?")[0]).removeprefix("/v1/models/")).full,)
+        models = (parse_model(decoded(exchange.path.partition("?")[0]).removeprefix("/v1/models/")).full,)
     for model in models:
         if not rights.allows(model):
             return _refusal(f"you may not use {model or 'a model that has no valid name'}; your models are: {allowed}")

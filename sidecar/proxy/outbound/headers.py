@@ -1,5 +1,6 @@
 """The headers that the sidecar adds to an answer."""
 
+import re
 import time
 from math import ceil
 
@@ -18,7 +19,7 @@ _EXPOSED = (
     "x-ratelimit-reset-tokens, X-Request-Id, X-Fallback-Model, Server-Timing, Retry-After, retry-after-ms, "
     "x-should-retry"
 )
-_ACCEPTED = "x-api-key, X-User-ID, X-Class-ID, X-Priority, X-Request-Id"
+_HEADER_NAME = re.compile(r"[\w-]+", re.ASCII)
 # aiohttp 3.14 adds these if they are absent, and has no switch for it. So a mark holds their place until it has looked.
 _DEFAULTED = (istr("Server"), istr("Content-Type"))
 _ABSENT = "(absent)"
@@ -29,9 +30,10 @@ def add_general(headers: Headers, exchange: Exchange) -> None:
         headers.setdefault(name, _ABSENT)
     if "Access-Control-Allow-Origin" in headers:
         headers.add("Access-Control-Expose-Headers", _EXPOSED)
-        allowed = headers.get("Access-Control-Allow-Headers")
-        if allowed:
-            headers["Access-Control-Allow-Headers"] = f"{allowed}, {_ACCEPTED}"
+        # An origin that is allowed may send any header: each SDK has its own, and Ollama lists only some.
+        asked = _HEADER_NAME.findall(exchange.http.headers.get("Access-Control-Request-Headers", ""))
+        if asked:
+            headers["Access-Control-Allow-Headers"] = ", ".join(asked)
     if exchange.prefix.text and headers.get("Location", "").startswith("/"):
         headers["Location"] = exchange.prefix.text + headers["Location"]
 

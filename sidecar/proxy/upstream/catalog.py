@@ -17,6 +17,7 @@ from sidecar.proxy.chores import event_or_timeout
 from sidecar.proxy.refusal import Refusal
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.client import Upstream
+from sidecar.proxy.upstream.offers import Offers
 
 LISTING_SECONDS = 60.0
 RETRY_SECONDS = 1.0
@@ -68,7 +69,7 @@ class Variant(NamedTuple):
 
 class Catalog:
     def __init__(self, upstream: Upstream, driver: SchedulerDriver) -> None:
-        self.offered: set[str] = set()  # by an upstream that is not Ollama
+        self.offers = Offers()  # by an upstream that is not Ollama
         self._upstream = upstream
         self._driver = driver
         self._version: tuple[int, int] | None = None
@@ -92,10 +93,10 @@ class Catalog:
 
     @property
     def names(self) -> list[str]:
-        return [*self._installed, *self.offered]
+        return [*self._installed, *self.offers.names]
 
     def exists(self, model: str) -> bool:
-        return model in self._installed or model in self.offered or model in self._proven
+        return model in self._installed or model in self.offers.names or model in self._proven
 
     def is_remote(self, model: str) -> bool:
         return model in self._installed and bool(self._installed[model].remote_host)
@@ -108,7 +109,7 @@ class Catalog:
 
     def with_same_weights(self, model: str) -> list[str]:
         weights = self.runner(model).weights
-        return [name for name in self._installed if self.runner(name).weights == weights]
+        return [name for name in self.names if self.runner(name).weights == weights]
 
     def edition(self, model: str) -> str:
         """It changes whenever the model might behave differently. It is empty until the upstream has described it."""
@@ -123,7 +124,7 @@ class Catalog:
         if options:
             ignored = _DEFAULT_OPTIONS if self.has_llama_server else (*_DEFAULT_OPTIONS, (SHIFT, 0))
             options = tuple(option for option in options if option not in ignored)
-        return Runner(variant.weights if variant else model, options)
+        return Runner(variant.weights if variant else self.offers.model_for(model), options)
 
     async def ask_version(self) -> None:
         self._version = None
@@ -139,6 +140,12 @@ class Catalog:
         """It gave an answer. For an upstream with no list of models, that is the only way to know that it exists."""
         if model and not self.exists(model):
             self._proven.remember(model, None)
+
+    def take_in_offers(self, offers: Offers) -> None:
+        has_changed = (offers.names, offers.most_loaded) != (self.offers.names, self.offers.most_loaded)
+        self.offers = offers
+        if has_changed:
+            self._tell_scheduler()
 
     def note_change(self) -> None:
         """Models may have come or gone."""
@@ -218,5 +225,6 @@ class Catalog:
         self._tell_scheduler()
 
     def _tell_scheduler(self) -> None:
+        loadable = self.offers.names if self.offers.is_router else self._installed
         with self._driver.tell() as (scheduler, _):
-            scheduler.models_installed({self.runner(name).weights for name in self._installed})
+            scheduler.models_installed({self.runner(name).weights for name in loadable}, self.offers.most_loaded)

@@ -3,29 +3,18 @@
 import asyncio
 import time
 
-import msgspec
-
 from sidecar.protocol.models import parse_model
 from sidecar.proxy.chores import event_or_timeout
 from sidecar.proxy.refusal import Refusal
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.catalog import Catalog, Listing, Model
 from sidecar.proxy.upstream.client import Unreachable, Upstream
+from sidecar.proxy.upstream.offers import Offers, ask_offers
 
 # Each poll leaves a line in Ollama's own log, so they are frequent only while something is changing.
 WHILE_LOADING = 0.2
 WHILE_AWAY = 0.5
 AT_REST = 10.0
-
-
-class _Offer(msgspec.Struct):
-    id: str
-
-
-class _Offers(msgspec.Struct):
-    """OpenAI's list of models."""
-
-    data: list[_Offer] = []
 
 
 class Health:
@@ -84,13 +73,13 @@ class Health:
 
     async def _ask(self) -> list[Model] | None:
         """None if the upstream is there, but does not say what it has loaded."""
-        if self._upstream.speaks_only_openai:
-            offers = await self._upstream.query("/v1/models", _Offers)
-            if offers:
-                self._catalog.offered = {parse_model(offer.id).name for offer in offers.data}
-            return None
-        listing = await self._upstream.query("/api/ps", Listing)
-        return (listing.models or []) if listing else None
+        listing = None if self._upstream.speaks_only_openai else await self._upstream.query("/api/ps", Listing)
+        if listing:
+            self._catalog.take_in_offers(Offers())
+            return listing.models or []
+        offers = await ask_offers(self._upstream) or self._catalog.offers
+        self._catalog.take_in_offers(offers)
+        return list(map(Model, offers.loaded)) if offers.is_router else None
 
     async def _weights_of(self, model: Model) -> str:
         name = parse_model(model.name).name

@@ -44,6 +44,8 @@ def log_request(record: Record) -> None:
         "outcome": record.outcome,
         "total_ms": round(record.seconds * 1000),
     }
+    if record.path:
+        fields["path"] = record.path
     if record.model:
         fields["model"] = record.model
     if record.unloads:
@@ -104,7 +106,8 @@ def _add_run(fields: Json, queue: QueueRecord) -> None:
 
 
 def sentence(fields: Mapping[str, Any]) -> str:
-    parts = [f"{fields['status']} {fields['caller']} {fields.get('model') or fields['method']} {fields['route']}"]
+    route = fields.get("path") or fields["route"]
+    parts = [f"{fields['status']} {fields['caller']} {fields.get('model') or fields['method']} {route}"]
     if fields["outcome"] != Outcome.OK:
         parts.append(fields["outcome"].replace("_", " "))
     if "prompt_tokens" in fields:
