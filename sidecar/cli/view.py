@@ -62,7 +62,8 @@ def _head(address: str, status: Json, width: int) -> list[Text]:
 def _model(model: Json) -> str:
     slots = counted(model["slots"], "slot")
     pauses = ", can be paused" if model["resumable"] else ""
-    return f"{model['name']} ({slots}, {model['sizeVram'] / (model['size'] or 1):.0%} on the GPU{pauses})"
+    share = f", {model['sizeVram'] / model['size']:.0%} on the GPU" if model["size"] else ""
+    return f"{model['name']} ({slots}{share}{pauses})"
 
 
 def _is_limited(model: Json) -> bool:

@@ -163,8 +163,9 @@ class Scheduler:
 
     # What happens to the upstream
 
-    def models_installed(self, weights: Set[str]) -> None:
+    def models_installed(self, weights: Set[str], most_loaded: int | None = None) -> None:
         self._dispatcher.gpu.residency.installed = frozenset(weights)
+        self._dispatcher.gpu.residency.most_loaded = most_loaded
 
     def models_loaded(self, contexts: Mapping[str, int] | None, now: float) -> None:
         """The length of context that each of the weights is loaded with, or 0. None if the upstream does not say."""

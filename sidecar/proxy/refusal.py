@@ -19,6 +19,7 @@ class Outcome(StrEnum):
     TOO_LARGE = auto()
     UNAUTHORIZED = auto()
     FORBIDDEN = auto()
+    UNKNOWN_PATH = auto()
     RATE_LIMITED = auto()
     QUOTA_SPENT = auto()
     QUEUE_FULL = auto()

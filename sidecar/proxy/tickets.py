@@ -154,7 +154,7 @@ class Tickets:
     def is_needed(self, exchange: Exchange) -> bool:
         """Whether the request will use this GPU."""
         info = exchange.info
-        if not exchange.route.runs_model:
+        if not exchange.route.runs_model and not (exchange.route.loads_model and self._catalog.offers.is_router):
             return False
         if info.only_loads or (info.only_renders and self._catalog.is_ollama):
             is_loaded = self._views.is_loaded(self._catalog.runner(info.model, info.options))

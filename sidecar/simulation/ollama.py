@@ -7,7 +7,7 @@ from typing import NamedTuple
 from aiohttp import web
 
 from sidecar.protocol.models import parse_model
-from sidecar.protocol.routes import MODEL_ROUTES, Kind, Route
+from sidecar.protocol.routes import OLLAMA_MODEL_ROUTES, Kind, Route
 from sidecar.protocol.text import Json, digest
 from sidecar.simulation import answers
 from sidecar.simulation.engine import Engine, Job, Profile
@@ -37,7 +37,7 @@ class SimulatedOllama:
         return app
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        if request.method == "POST" and (route := MODEL_ROUTES.get(request.path)):
+        if request.method == "POST" and (route := OLLAMA_MODEL_ROUTES.get(request.path)):
             try:
                 return await self._infer(request, route)
             except ConnectionError:  # the client left

@@ -153,7 +153,8 @@ class LiveMetrics(Collector):
         on_gpu = GaugeMetricFamily("sidecar_model_on_gpu_ratio", "Share of a loaded model in VRAM", labels=["model"])
         for model, weights in self._health.loaded.items():
             slots.add_metric([model.name], snapshot.slots_of(weights))
-            on_gpu.add_metric([model.name], model.size_vram / (model.size or 1))
+            if model.size:  # a router tells none
+                on_gpu.add_metric([model.name], model.size_vram / model.size)
         yield from (slots, on_gpu, self._tokens_remaining(now))
 
     def _tokens_remaining(self, now: float) -> Metric:
