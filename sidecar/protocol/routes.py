@@ -136,6 +136,7 @@ UNKNOWN_WITHOUT_PROMPT = Route(_UNKNOWN_NAME, Kind.MANAGES, UNKNOWN_API, model_f
 _PLAIN_PATH = re.compile(r"(/\w[\w.-]*)+/?", re.ASCII)
 _MANAGING = re.compile(
     "load|pull|push|create|copy|delete|remove|evict|start|stop|shutdown|sleep|wake|pause|resume|reset|update|abort"
+    "|install|import|register|save|clear|flush|kill|switch|swap|exec|auth|login|logout"
     "|model|weight|blob|file|lora|adapter|slot|cache|props|config|setting|admin|key|user|sign|tool|proxy|rpc"
     "|upstream|engine|deployment",
     re.IGNORECASE,
