@@ -71,6 +71,7 @@ async def test_optional_keys_refuse_a_wrong_one_and_show_who_has_none(start, oll
     assert "Authorization" not in ollama.seen[-1].headers
     assert (await sidecar.status())["withoutKey"] == []
     assert (await sidecar.post(headers={"Authorization": "Basic !"})).status == 401
+    assert (await logged(sidecar, script | user("alice")))["caller"].endswith("/script/alice")
 
 
 async def test_a_list_of_models_holds_on_every_route_and_in_the_lists(start, ollama):
