@@ -9,6 +9,7 @@ from pathlib import Path
 from sidecar import __version__
 
 _CALLER = "a name as `status` shows it, or a pattern such as 'night*'"
+_SINCE = "the first day, such as 7d, yesterday, today or 2027-01-31"
 
 
 class Failure(Exception):
@@ -57,10 +58,16 @@ def parser() -> argparse.ArgumentParser:
         "name", metavar="NAME"
     )
     usage = command("usage", "report use for each day, caller and model")
-    usage.add_argument("--since", metavar="DAY", help="the first day, as 2027-01-31 (default: 30 days ago)")
+    by = "print totals, with the median and p95 wait; `hour` is the hour of the day"
+    usage.add_argument("--by", choices=("caller", "model", "day", "hour"), help=by)
+    usage.add_argument("--since", metavar="DAY", help=f"{_SINCE} (default: 30d)")
     formats = usage.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print JSON")
     formats.add_argument("--csv", action="store_true", help="print CSV")
+    why = command("why", "tell what a request waited for, or what the GPU was doing at some time")
+    about = why.add_mutually_exclusive_group(required=True)
+    about.add_argument("id", metavar="ID", nargs="?", help="as in the log, and in the header X-Request-Id")
+    about.add_argument("--at", metavar="TIME", nargs="+", help="such as 15:00, yesterday 15:00 or 2027-01-31 15:00")
     return root
 
 

@@ -12,6 +12,7 @@ from sidecar.core.choice import Start
 from sidecar.core.deadlines import Deadlines
 from sidecar.core.dispatcher import Dispatcher
 from sidecar.core.elsewhere import Elsewhere
+from sidecar.core.gpu.occupants import Occupants
 from sidecar.core.limits.bill import Bill
 from sidecar.core.limits.debtors import Debtors
 from sidecar.core.limits.quotas import Quotas
@@ -28,6 +29,7 @@ class Lifecycle:
         self.proofs: set[Ticket] = set()  # the sidecar's own tickets, which are not counted as waiting or running
         self.debtors = Debtors(rate_limits)
         self.elsewhere = Elsewhere()
+        self.occupants = Occupants()
         self.deadlines = Deadlines(dispatcher, self.elsewhere)
         self.decided: list[TicketId] = []  # started, recalled or denied, and not yet told
         self._dispatcher = dispatcher
@@ -105,6 +107,7 @@ class Lifecycle:
         self.stop_attempt(ticket, False, now)
         if ticket.attempt:
             self._dispatcher.give_up(ticket.attempt, is_interrupted)
+            ticket.runs += ticket.attempt.runs
         if ticket.state is not state:
             self.move(ticket, state, now)
         ticket.attempt = None
@@ -176,6 +179,8 @@ class Lifecycle:
         before = ticket.state
         is_same_attempt = before is State.SENT_AHEAD and state is State.RUNNING  # whose wait is added at its end
         wait = ticket.wait if is_same_attempt else self.wait(ticket, now)
+        if before in (State.QUEUED, State.SENT_AHEAD):
+            self.occupants.blame(ticket, ticket.since, now)
         ticket.move(state, now)
         ticket.wait = wait
 

@@ -235,6 +235,10 @@ class Scheduler:
             if deadline > now and self._turn_away(now):
                 deadline = now  # those who left may have been in somebody's way
             deadline = min(deadline, lifecycle.next_due, lifecycle.deadlines.next)
+        if lifecycle.room:
+            lifecycle.occupants.note(self._dispatcher.gpu, now)
+        else:
+            lifecycle.occupants.forget()
         step = Step(
             tickets=tuple(lifecycle.decided),
             reports_wanted=(*self._reports_wanted, *unreported),

@@ -107,6 +107,8 @@ class TicketView(Struct, frozen=True):
     was_continued: bool = False
     reread_seconds: float = 0.0  # spent on text that had been cached, until somebody else took the slot
     evicted: bool = False  # it pushed out another model, or the same one with other options
+    waited_for: str | None = None  # the name of the other caller who was most in its way
+    runs: tuple[tuple[float, float], ...] = ()  # when each attempt that has ended got its slot, and gave it up
 
 
 class Phase(StrEnum):

@@ -71,6 +71,8 @@ class Ticket(Struct, eq=False):
     setbacks: int = 0  # interruptions by which it lost more than it kept
     has_delivered: bool = False  # an attempt that was given up had begun the answer, so every later one continues it
     evicted: bool = False
+    waited_for: dict[str, float] = {}  # seconds, by the names of other callers
+    runs: list[tuple[float, float]] = []  # of attempts that were given up
 
     @property
     def has_begun(self) -> bool:
@@ -158,6 +160,11 @@ class Attempt(Struct, eq=False):
         """From getting its slot to its end."""
         assert self.ended is not None
         return self.ended - self.started
+
+    @property
+    def runs(self) -> tuple[tuple[float, float], ...]:
+        """From getting its slot to its end, if it has had both."""
+        return () if self.is_spare or self.ended is None else ((self.started, self.ended),)
 
     @property
     def gpu_seconds(self) -> float:

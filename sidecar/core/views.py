@@ -129,6 +129,7 @@ class Views:
     def ticket(self, id: TicketId, now: float) -> TicketView:
         ticket = self._tickets[id]
         attempt = ticket.attempt
+        waited_for = ticket.waited_for
         return TicketView(
             depth=ticket.depth,
             forecast=ticket.forecast,
@@ -142,6 +143,8 @@ class Views:
             was_continued=ticket.has_delivered,
             reread_seconds=attempt.reread_seconds if attempt else 0.0,
             evicted=ticket.evicted,
+            waited_for=max(waited_for, key=waited_for.__getitem__) if waited_for else None,
+            runs=(*ticket.runs, *(attempt.runs if attempt else ())),
         )
 
     def attempt(self, id: TicketId, now: float) -> AttemptView | None:

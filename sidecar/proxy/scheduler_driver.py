@@ -39,7 +39,7 @@ class SchedulerDriver:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
         self._told_at = 0.0
-        self._outages: tuple[Outage, ...] = ()
+        self.outages: tuple[Outage, ...] = ()
 
     def tell(self) -> "SchedulerDriver":
         """`with driver.tell() as (scheduler, now):` for a block with no `await`. At its end the scheduler decides."""
@@ -95,7 +95,7 @@ class SchedulerDriver:
             self.wants_poll.set()
         if step.has_limit_changes:
             self.has_limit_changes.set()
-        if step.outages != self._outages:
+        if step.outages != self.outages:
             self._log_outages(step.outages)
         if step.reports_wanted:
             self._step(now)
@@ -113,9 +113,9 @@ class SchedulerDriver:
         self._step(self.clock())
 
     def _log_outages(self, outages: tuple[Outage, ...]) -> None:
-        before = {outage.weights: outage.cause for outage in self._outages}
+        before = {outage.weights: outage.cause for outage in self.outages}
         after = {outage.weights: outage.cause for outage in outages}
-        self._outages = outages
+        self.outages = outages
         for weights in after.keys() - before.keys():
             log.warning("circuit breaker open: holding requests", cause=after[weights])
             self.wants_poll.set()

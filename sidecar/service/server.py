@@ -41,6 +41,7 @@ from sidecar.service.listener import BACKLOG
 from sidecar.service.log.request_line import log_request
 from sidecar.service.recorder import Recorder
 from sidecar.service.reload import Reloader, Source
+from sidecar.service.usage.observer import Observer
 from sidecar.service.usage.store import UsageStore
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class Server:
 
         proxy = Proxy(settings, session, driver, self._recorder.add, self._cluster.reserve if self._cluster else None)
         self._proxy = proxy
+        self._usage.new_events = Observer(proxy, driver).new_events
         self._reloader = Reloader(source, proxy)
         self._status = Status(driver, proxy, recent, keyless)
         self._pausing = Pausing(self._folder / "pauses.json", proxy, driver)

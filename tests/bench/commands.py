@@ -27,6 +27,7 @@ from sidecar.service.admin import urls
 from sidecar.service.connections import raise_file_limit
 from sidecar.service.usage.file import Row, UsageFile
 from sidecar.simulation.engine import Profile
+from tests.support.history import of_rows
 from tests.support.process import COMMAND, Sidecar, bearer, chat, key_entry, until, user
 from tests.support.upstream import ScriptedOllama
 
@@ -133,7 +134,7 @@ async def a_year_of_usage(folder):
 
     rows = (Row(day, f"user{n}", "qwen3:32b", *figures()) for day in days for n in range(USAGE_CALLERS))
     with closing((file := UsageFile(folder / state_folder.USAGE, writable=True)).db):
-        file.write(rows, days[-1], {})
+        file.write(of_rows(rows), days[-1], {})
     heading(f"usage, {DAYS} days of {USAGE_CALLERS:,} callers")
     env = {"STATE_DIRECTORY": str(folder)}
     for flags in ([], ["--json"], ["--csv"]):

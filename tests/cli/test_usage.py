@@ -9,6 +9,7 @@ import pytest
 from rich.cells import cell_len
 
 from sidecar.service.usage.file import Row, UsageFile
+from tests.support.history import of_rows
 from tests.support.process import chat, command, until, user
 
 TODAY = date.today()
@@ -21,7 +22,9 @@ def day(ago):
 def store(folder, *entries):
     with closing((file := UsageFile(folder / "usage.sqlite3", writable=True)).db):
         file.write(
-            [Row(day(ago), name, "qwen3:32b", 2, 1, 300, 40, 1.5, 0.25, 0.001) for ago, name in entries], day(0), {}
+            of_rows([Row(day(ago), name, "qwen3:32b", 2, 1, 300, 40, 1.5, 0.25, 0.001) for ago, name in entries]),
+            day(0),
+            {},
         )
 
 
@@ -75,7 +78,7 @@ async def test_no_cell_of_the_csv_is_a_formula(tmp_path):
 
 
 async def test_errors_name_their_cause(tmp_path):
-    code, _, err = await usage(tmp_path, "--since", "yesterday")
+    code, _, err = await usage(tmp_path, "--since", "last week")
     assert code == 2
     assert "--since: expected a day" in err
     code, _, err = await usage(tmp_path)

@@ -17,6 +17,7 @@ from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.service import state_folder
 from sidecar.service.usage import store as usage
 from sidecar.service.usage.file import Row, UsageFile
+from tests.support.history import of_rows
 from tests.support.needs import ROOT
 from tests.support.process import chat, until, user
 
@@ -68,7 +69,7 @@ def newer(path):
 
 def torn(path):
     file = UsageFile(path, writable=True)
-    file.write([Row("2099-01-01", f"c{n}", "m", *[1] * 7) for n in range(2000)], "2027-01-01", {})
+    file.write(of_rows([Row("2099-01-01", f"c{n}", "m", *[1] * 7) for n in range(2000)]), "2027-01-01", {})
     file.db.close()
     with path.open("r+b") as damaged:
         damaged.seek(5 * 4096)
@@ -123,11 +124,11 @@ def test_a_day_goes_once_400_later_ones_are_stored_and_its_quota_counts_after_7(
     days = [(date(2027, 1, 1) + timedelta(days=n)).isoformat() for n in range(403)]
     file = UsageFile(tmp_path / "usage", writable=True)
     for day in days:
-        file.write([Row(day, "a", "m", *[1] * 7)], day, {ALICE: 1})
+        file.write(of_rows([Row(day, "a", "m", *[1] * 7)]), day, {ALICE: 1})
     assert [row.day for row in rows(tmp_path / "usage")] == days[-401:]
     assert [day for day in days if file.quotas(day)] == days[-8:]
 
-    file.write([Row("1970-01-01", "a", "m", *[1] * 7)], "1970-01-01", {})
+    file.write(of_rows([Row("1970-01-01", "a", "m", *[1] * 7)]), "1970-01-01", {})
     assert [row.day for row in rows(tmp_path / "usage")] == ["1970-01-01", *days[-401:]]
 
 
@@ -192,7 +193,9 @@ async def test_a_backup_that_is_put_in_the_files_place_is_added_to(tmp_path):
 
 
 def test_a_write_that_a_crash_cut_short_does_not_stop_a_reader(tmp_path):
-    UsageFile(tmp_path / "usage", writable=True).write([Row("2027-01-01", "a", "m", *[1] * 7)], "2027-01-01", {})
+    UsageFile(tmp_path / "usage", writable=True).write(
+        of_rows([Row("2027-01-01", "a", "m", *[1] * 7)]), "2027-01-01", {}
+    )
     # The change is too large for the cache, so a part of it has reached the file.
     script = "PRAGMA cache_size = 1; BEGIN; UPDATE usage SET caller = hex(zeroblob(1000000))"
     crash = f"import os, sqlite3; db = sqlite3.connect('usage'); db.executescript('{script}'); os._exit(0)"

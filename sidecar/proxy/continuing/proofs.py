@@ -29,7 +29,7 @@ MOST_TRIES = 3  # that end with an error of the upstream's
 LONGEST_STEP = 600.0  # with its wait inside the upstream
 FOR_EVER = 86_400.0
 CLOCKS_AGREE = 2.0  # within so many seconds
-_REQUEST = Request("(sidecar)", Work(max_tokens=PROOF_TOKENS), is_proof=True)
+_REQUEST = Request("(sidecar)", Work(max_tokens=PROOF_TOKENS), caller_name="(sidecar)", is_proof=True)
 _NOT_OLLAMA = Proof(reason="the upstream is not Ollama 0.24 or later")
 
 

@@ -22,6 +22,7 @@ _CAUSES = {  # in the order of Wait's fields, and then the load
     "wait_load_ms": "model load",
 }
 _NOTES = {
+    "waited_for": "mostly behind",
     "unloaded_by": "the model was unloaded by",
     "fallback_from": "instead of",
     "fallback_url": "at",
@@ -78,6 +79,8 @@ def _add_waits(fields: Json, queue: QueueRecord) -> None:
     for name, (before, after) in zip(_CAUSES, pairwise(sums), strict=False):
         fields[name] = after - before
     fields["wait_load_ms"] = round(queue.ticket.load_seconds * 1000)
+    if queue.ticket.waited_for and fields["wait_others_ms"] >= _NOTICEABLE_MS:
+        fields["waited_for"] = queue.ticket.waited_for
 
 
 def _add_run(fields: Json, queue: QueueRecord) -> None:

@@ -1,23 +1,25 @@
 """The usage file: an SQLite database with one row for each day, caller and model, and the latest quota counts.
+Since format 2 it also has the tables of history.py, totals.py and events.py.
 
 It has a rollback journal and no write-ahead log. So all that was written is in the one file, which can be moved.
 """
 
 import os
 import sqlite3
-from collections.abc import Iterable, Mapping
-from datetime import date, timedelta
+from collections.abc import Mapping
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
 from sidecar.core.policy import Account
+from sidecar.service.usage import events, history, totals, waits
+from sidecar.service.usage.batch import Batch
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DAYS_KEPT = 400
 QUOTA_DAYS_KEPT = 7  # a clock that was wrong comes back to an earlier day
 _APPLICATION_ID = 0x4F534344
-_SCHEMA = f"""
-BEGIN;
+_FORMAT_1 = f"""
 CREATE TABLE IF NOT EXISTS usage (
     day TEXT, caller TEXT, model TEXT,
     requests INTEGER, estimated_requests INTEGER, prompt_tokens INTEGER, output_tokens INTEGER,
@@ -29,9 +31,13 @@ CREATE TABLE IF NOT EXISTS quotas (
     PRIMARY KEY (day, rule, unit, key)
 ) WITHOUT ROWID;
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
+
+
+def _to_format_2(schema: str) -> str:
+    tables = (f"CREATE TABLE {schema}.{table};" for table in (history.TABLE, totals.TABLE, events.TABLE))
+    indexes = (f"CREATE INDEX {schema}.{index};" for index in history.INDEXES)
+    return "".join((*tables, *indexes, totals.FROM_FORMAT_1, f"PRAGMA {schema}.user_version = 2;"))
 
 
 class Row(NamedTuple):
@@ -75,10 +81,12 @@ class UsageFile:
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if not tables and writable:
-            self.db.executescript(_SCHEMA)
+            self.db.executescript(f"BEGIN; {_FORMAT_1} {_to_format_2('main')} COMMIT;")
         elif owner != _APPLICATION_ID:
             raise sqlite3.DatabaseError("it is not a usage file of ollama-sidecar")
-        elif version != FORMAT_VERSION:
+        elif version == 1 and not writable:  # a reader leaves the file as it is, since release 0.1.0 may be running
+            self.db.executescript(f"PRAGMA temp_store = MEMORY; {_to_format_2('temp')}")
+        elif version not in (1, FORMAT_VERSION):
             raise sqlite3.DatabaseError(f"it has format {version}, and this release reads {FORMAT_VERSION}; upgrade")
 
     def close(self) -> None:
@@ -99,32 +107,49 @@ class UsageFile:
         found = self.db.execute("SELECT rule, unit, key, used FROM quotas WHERE day = ?", (day,))
         return {Account(rule, unit, key): used for rule, unit, key, used in found}
 
-    def write(self, rows: Iterable[Row], day: str, quotas: Mapping[Account, float]) -> None:
-        """Add to the usage and set the day's quota counts, all or nothing. Only counts that changed are written."""
+    def write(self, batch: Batch, day: str, quotas: Mapping[Account, float]) -> None:
+        """Add the batch and set the day's quota counts, all or nothing. Only counts that changed are written."""
         if not self._is_prepared:
             self._prepare_to_write()
         before = self._quotas_written if day == self._day else {}
         changed = [(day, *account, used) for account, used in quotas.items() if before.get(account) != used]
         forgotten = [(day, *account) for account in before if account not in quotas]
         with self.db:
-            self.db.executemany(_ADD, rows)
+            self.db.executemany(_ADD, (key + figures for key, figures in batch.usage.items()))
+            totals.add(self.db, batch.totals)
+            history.add(self.db, batch.entries)
+            events.add(self.db, batch.events)
             self.db.executemany("INSERT OR REPLACE INTO quotas VALUES (?,?,?,?,?)", changed)
             self.db.executemany("DELETE FROM quotas WHERE (day, rule, unit, key) = (?,?,?,?)", forgotten)
             if day != self._day:
-                self._delete_old("usage", day, DAYS_KEPT)
-                self._delete_old("quotas", day, QUOTA_DAYS_KEPT)
+                self._delete_old(day)
         self._day = day
         self._quotas_written = quotas
 
-    def _delete_old(self, table: str, today: str, days_kept: int) -> None:
+    def _delete_old(self, today: str) -> None:
+        for table, days_kept in (("usage", DAYS_KEPT), ("totals", DAYS_KEPT), ("quotas", QUOTA_DAYS_KEPT)):
+            self.db.execute(f"DELETE FROM {table} WHERE day < ?", (self._oldest_kept(table, today, days_kept),))
+        oldest = datetime.fromisoformat(self._oldest_kept("totals", today, history.DAYS_KEPT))
+        self.db.execute("DELETE FROM requests WHERE ended < ?", (oldest.timestamp(),))
+
+    def _oldest_kept(self, table: str, today: str, days_kept: int) -> str:
         """The clock may be wrong, so a day goes only if it is old both by the clock and by the days stored after it."""
-        oldest_by_clock = (date.fromisoformat(today) - timedelta(days=days_kept)).isoformat()
-        oldest_by_count = f"SELECT DISTINCT day FROM {table} ORDER BY day DESC LIMIT 1 OFFSET {days_kept}"
-        self.db.execute(f"DELETE FROM {table} WHERE day < min(?, ({oldest_by_count}))", (oldest_by_clock,))
+        by_clock = (date.fromisoformat(today) - timedelta(days=days_kept)).isoformat()
+        query = f"SELECT DISTINCT day FROM {table} ORDER BY day DESC LIMIT 1 OFFSET {days_kept}"
+        (by_count,) = self.db.execute(query).fetchone() or ("1970-01-02",)
+        return min(by_clock, str(by_count))
 
     def _prepare_to_write(self) -> None:
         (verdict,) = self.db.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
             raise sqlite3.DatabaseError(f"it is damaged: {verdict}")
         self.db.execute("PRAGMA journal_mode = DELETE")  # a file remembers if it was given a write-ahead log
+        self.db.create_function("joined", 2, waits.joined, deterministic=True)
+        if self.db.execute("PRAGMA main.user_version").fetchone() == (1,):
+            self._migrate()
         self._is_prepared = True
+
+    def _migrate(self) -> None:
+        """It only adds, and in one transaction, so a kill half-way leaves format 1."""
+        with self.db:
+            self.db.executescript(f"BEGIN IMMEDIATE; {_to_format_2('main')} COMMIT;")

@@ -1,9 +1,10 @@
-"""Sums up usage in memory and has a thread write it out twice a second, with the quota counts."""
+"""Collects usage and history in memory, and has a thread write them out twice a second, with the quota counts."""
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import Callable, Mapping
-from operator import add
+from functools import lru_cache
 from pathlib import Path
 
 import structlog
@@ -15,7 +16,12 @@ from sidecar.proxy.chores import event_or_timeout, log_fault
 from sidecar.proxy.record import UNKNOWN_MODEL, Record
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.service import state_folder
-from sidecar.service.usage.file import Row, UsageFile
+from sidecar.service.usage import waits
+from sidecar.service.usage.batch import Batch
+from sidecar.service.usage.entries import entry_of
+from sidecar.service.usage.events import Event
+from sidecar.service.usage.file import UsageFile
+from sidecar.service.usage.totals import Sums
 
 log = structlog.get_logger()
 
@@ -24,18 +30,16 @@ RETRY_SECONDS = 5.0
 ROWS_A_DAY = 5000
 OTHERS = "(others)"
 
-_Figures = tuple[float, ...]  # in the order of a Row's
-_Sums = dict[tuple[str, str, str], _Figures]  # by day, caller and model
-
 
 class UsageStore:
     def __init__(self, path: Path, driver: SchedulerDriver, price_of: Callable[[str], Price | None]) -> None:
         self.problem: str | None = None
+        self.new_events: Callable[[], list[Event]] = list
         self._path = path
         self._driver = driver
         self._price_of = price_of
         self._file: UsageFile | None = None
-        self._unwritten: _Sums = {}
+        self._unwritten = Batch()
         self._day = ""
         self._rows_today: set[tuple[str, str]] = set()
         self._restored_day = ""
@@ -49,17 +53,27 @@ class UsageStore:
 
     def add(self, record: Record) -> None:
         queue = record.queue
-        if not queue or not queue.usage:
+        if not queue:
             return
-        usage = queue.usage
+        entry = entry_of(record, queue, time.time() - self._driver.clock())
+        self._unwritten.entries.append(entry)
         model = queue.model if queue.model_exists else UNKNOWN_MODEL
+        row = self._row_for(record.caller, model, record.is_configured)
+        hour = _hour_at(int(entry.ended - entry.gpu_seconds / 2))
+        usage = queue.usage
+        if not usage:
+            self._add_to_totals(row, hour, Sums(unserved=1))
+            return
         price = self._price_of(queue.model)
         cost = (usage.prompt_tokens * price.input + usage.output_tokens * price.output) / 1e6 if price else 0.0
-        counts = (1, usage.estimated, usage.prompt_tokens, usage.output_tokens)
-        figures = (*counts, queue.ticket.gpu_seconds, queue.ticket.wait.total, cost)
-        self._sum(self._row_for(record.caller, model, record.is_configured), figures)
+        used = (usage.prompt_tokens, usage.output_tokens, entry.gpu_seconds)
+        waited = queue.ticket.wait.total
+        self._unwritten.add_usage(row, (1, usage.estimated, *used, waited, cost))
+        self._add_to_totals(row, hour, Sums(1, 0, *used, cost, waits.one(waited + entry.load_seconds)))
         if queue.load_payer:
-            self._sum(self._row_for(queue.load_payer, model, False), (0, 0, 0, 0, queue.ticket.load_seconds, 0.0, 0.0))
+            payers_row = self._row_for(queue.load_payer, model, False)
+            self._unwritten.add_usage(payers_row, (0, 0, 0, 0, entry.load_seconds, 0.0, 0.0))
+            self._add_to_totals(payers_row, hour, Sums(gpu_seconds=entry.load_seconds))
 
     async def keep_writing(self) -> None:
         """Until `stop`, and once more after it."""
@@ -75,6 +89,7 @@ class UsageStore:
     async def flush(self) -> None:
         """With a problem it tries even if there is nothing to write, so that the problem ends when its cause does."""
         try:
+            self._unwritten.events += self.new_events()
             await self._restore_today()
             if self._unwritten or self.problem or not await asyncio.to_thread(self._is_in_place):
                 await self._write_unwritten()
@@ -107,13 +122,13 @@ class UsageStore:
         views = self._driver.views
         if views.quota_day() != self._restored_day:  # the day has just changed, and the next flush restores it
             return
-        sums = self._unwritten
-        self._unwritten = {}
+        batch = self._unwritten
+        self._unwritten = Batch()
         try:
-            await asyncio.to_thread(self._write, sums, views.quota_day(), views.quota_use())
+            await asyncio.to_thread(self._write, batch, views.quota_day(), views.quota_use())
         except Exception:
-            for key, figures in sums.items():
-                self._sum(key, figures)
+            batch.absorb(self._unwritten)
+            self._unwritten = batch
             raise
 
     def _begin_rows(self, day: str) -> None:
@@ -127,16 +142,17 @@ class UsageStore:
             self._rows_today.add((caller, model))
         return self._day, caller if (caller, model) in self._rows_today else OTHERS, model
 
-    def _sum(self, key: tuple[str, str, str], figures: _Figures) -> None:
-        earlier = self._unwritten.get(key)
-        self._unwritten[key] = tuple(map(add, earlier, figures)) if earlier else figures
+    def _add_to_totals(self, row: tuple[str, str, str], hour: str, sums: Sums) -> None:
+        day, caller, model = row
+        for key in (("caller", day, caller), ("model", day, model), ("hour", day, hour)):
+            self._unwritten.add_total(key, sums)
 
     def _read(self, day: str) -> tuple[dict[Account, float], set[tuple[str, str]]]:
         file = self._open()
         return file.quotas(day), file.callers_and_models(day)
 
-    def _write(self, sums: _Sums, day: str, quota_use: Mapping[Account, float]) -> None:
-        self._open().write((Row._make((*key, *figures)) for key, figures in sums.items()), day, quota_use)
+    def _write(self, batch: Batch, day: str, quota_use: Mapping[Account, float]) -> None:
+        self._open().write(batch, day, quota_use)
 
     def _is_in_place(self) -> bool:
         return self._file is not None and self._file.is_in_place()
@@ -159,3 +175,8 @@ class UsageStore:
             if not is_expected:
                 log_fault(error)
         self.problem = problem
+
+
+@lru_cache(maxsize=8)
+def _hour_at(second: int) -> str:
+    return time.strftime("%H:00", time.localtime(second))
