@@ -68,6 +68,10 @@ def parser() -> argparse.ArgumentParser:
     about = why.add_mutually_exclusive_group(required=True)
     about.add_argument("id", metavar="ID", nargs="?", help="as in the log, and in the header X-Request-Id")
     about.add_argument("--at", metavar="TIME", nargs="+", help="such as 15:00, yesterday 15:00 or 2027-01-31 15:00")
+    replay = command("replay", "simulate the recorded traffic under another configuration")
+    replay.add_argument("--config", type=Path, metavar="FILE", help="the one to compare with that in force")
+    replay.add_argument("--since", metavar="DAY", help=f"{_SINCE} (default: 7d)")
+    replay.add_argument("--json", action="store_true", help="print JSON")
     return root
 
 

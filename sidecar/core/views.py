@@ -85,6 +85,9 @@ class Views:
     def is_upstream_away(self) -> bool:
         return self._dispatcher.breakers.upstream is not None
 
+    def upstream_stops_reading(self) -> bool:
+        return self._gpu.stops_reading
+
     # One ticket
 
     def state(self, id: TicketId) -> State:

@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec import Struct, field
 
 from sidecar.config.settings import Settings
-from sidecar.core.request import Request, TicketId, Usage
+from sidecar.core.request import Request, Runner, TicketId, Usage
 from sidecar.core.snapshot import Seniority, TicketView
 from sidecar.protocol.fields import Body
 from sidecar.protocol.meter import Meter
@@ -43,6 +43,8 @@ class Receipt(Struct, frozen=True):
 
     ticket: TicketView
     usage: Usage | None  # None if it never ran
+    runner: Runner | None  # None on another server
+    upstream_stops_reading: bool
 
 
 class Submission(Struct, eq=False):
@@ -52,6 +54,8 @@ class Submission(Struct, eq=False):
     request: Request
     plan: Plan
     options: Options  # that the plan's model has to be loaded with
+    answered_at: float | None = None  # when the last attempt's answer began, unless it came in one piece
+    is_pausable: bool = False  # as far as was last seen
     receipt: Receipt | None = None
 
 

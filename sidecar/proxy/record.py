@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from sidecar.core.policy import REQUESTS
-from sidecar.core.request import Usage
+from sidecar.core.request import Priority, Request, Runner, Usage
 from sidecar.core.snapshot import BucketReading, TicketView
 from sidecar.protocol.paths import loggable
 from sidecar.protocol.routes import Kind
@@ -25,6 +25,16 @@ class QueueRecord(Struct, frozen=True):
     fallback_from: str | None = None
     fallback_url: str | None = None
     retries: int = 0
+
+    # For a replay.
+    request: Request = Request("")
+    key_name: str | None = None
+    user: str | None = None
+    asked_priority: Priority = Priority.INTERACTIVE
+    loaded_as: Runner | None = None  # None on another server
+    answered_at: float | None = None
+    is_pausable: bool = False
+    upstream_stops_reading: bool = False
 
     @property
     def runner(self) -> str:
@@ -81,6 +91,14 @@ def record_of(exchange: Exchange, model_exists: bool, now: float) -> Record:
             fallback_from=plan.asked_model if plan.fallback else None,
             fallback_url=plan.fallback.url if plan.fallback else None,
             retries=plan.retries,
+            request=submission.request,
+            key_name=caller.key.name if caller.key else None,
+            user=caller.user,
+            asked_priority=caller.asked_priority,
+            loaded_as=submission.receipt.runner,
+            answered_at=submission.answered_at,
+            is_pausable=submission.is_pausable,
+            upstream_stops_reading=submission.receipt.upstream_stops_reading,
         )
     return Record(
         id=exchange.id,

@@ -1,6 +1,7 @@
 """An exchange's dealings with the scheduler: its ticket, from being submitted to being settled."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from math import inf
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from sidecar.proxy.exchange import Exchange, Receipt, Submission
 from sidecar.proxy.inbound.guards import Guards
 from sidecar.proxy.inbound.model_access import forbidden_model
 from sidecar.proxy.pauses import Pauses
+from sidecar.proxy.placing import request_for, target_for
 from sidecar.proxy.plan import Plan, Retry, fallback_for
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.catalog import Catalog
@@ -94,7 +96,13 @@ class Tickets:
         self._driver.stop_recalls(submission.ticket)
 
     def offer_pause(self, submission: Submission, unsent_seconds: Callable[[], float]) -> None:
-        self._driver.offer_pause(submission.ticket, unsent_seconds)
+        def report() -> float:
+            seconds = unsent_seconds()
+            submission.is_pausable = seconds < inf
+            return seconds
+
+        submission.is_pausable = True
+        self._driver.offer_pause(submission.ticket, report)
 
     def failed(self, submission: Submission, cause: str, is_away: bool) -> None:
         with self._driver.tell() as (scheduler, now):
@@ -112,6 +120,7 @@ class Tickets:
 
     def answered(self, submission: Submission) -> None:
         with self._driver.tell() as (scheduler, now):
+            submission.answered_at = now
             scheduler.answered(submission.ticket, now)
 
     def free_slot(self, submission: Submission) -> None:
@@ -132,7 +141,9 @@ class Tickets:
                 scheduler.answered(submission.ticket, now)
             elif not exchange.http.transport and not exchange.reply.meter and not self._views.denial(submission.ticket):
                 self._abandoned.keep(submission.request, submission.plan.asked_model, submission.ticket, now)
-            submission.receipt = Receipt(scheduler.release(submission.ticket, usage, now), usage)
+            runner = self._views.target(submission.ticket).runner
+            view = scheduler.release(submission.ticket, usage, now)
+            submission.receipt = Receipt(view, usage, runner, self._views.upstream_stops_reading())
 
     def revise(self, exchange: Exchange, submission: Submission) -> None:
         """A ticket that has yet to run gets what the exchange's new settings say."""
@@ -206,11 +217,8 @@ class Tickets:
         return self.rules.quotas_for(caller.rights.groups, tuple(map(caller.counted_by, self.rules.keys)))
 
     def _target(self, exchange: Exchange, plan: Plan, options: Options) -> Target:
-        caller = exchange.caller
-        names = tuple(map(caller.counted_by, self.rules.keys))
-        accounts = self.rules.accounts_for(caller.rights.groups, plan.model, exchange.route.name, names)
-        runner = None if plan.is_elsewhere else self._catalog.runner(plan.model, options)
-        return Target(runner, accounts.buckets, accounts.quotas, plan.offer, plan.server)
+        runner = self._catalog.runner(plan.model, options)
+        return target_for(self.rules, exchange.caller, exchange.route.name, plan, runner)
 
     def _usage(self, exchange: Exchange, submission: Submission) -> Usage | None:
         """None for a request that never ran, which is charged nothing."""
@@ -235,15 +243,4 @@ class Tickets:
 
 
 def _request(exchange: Exchange) -> Request:
-    caller = exchange.caller
-    return Request(
-        caller=caller.id,
-        work=exchange.info.work,
-        size=len(exchange.body),
-        priority=caller.priority,
-        weight=caller.rights.weight,
-        streams=exchange.info.streams,
-        unloads=exchange.info.unloads,
-        kind=exchange.info.kind,
-        caller_name=caller.name,
-    )
+    return request_for(exchange.caller, exchange.info, len(exchange.body))

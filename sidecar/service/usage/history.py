@@ -41,6 +41,26 @@ class Entry(NamedTuple):
     fallback_from: str | None = None
     fallback_url: str | None = None
 
+    # What a replay needs besides.
+    key_name: str | None = None
+    user: str | None = None
+    asked_priority: int = 0  # the highest that it wanted
+    kind: int = 0  # the same for requests with the same route and fields, until a restart
+    body_bytes: int = 0
+    prompt_bytes: int = 0
+    shares_with: str | None = None  # the id of an earlier request whose prompt began as this one's
+    shared_bytes: int = 0
+    max_tokens: int | None = None
+    has_tools: bool = False
+    streams: bool = False
+    is_pausable: bool = False
+    unloads: bool = False
+    weights: int = 0  # the same for every copy and variant of its model; 0 on another server
+    options: str | None = None  # in JSON: those that its model had to be loaded with
+    output_ms: int | None = None  # spent generating, if that could be told apart
+    wasted_ms: int = 0  # GPU time that is not in `gpu_seconds`
+    upstream_stops_reading: bool = False
+
     @property
     def wait(self) -> Wait:
         waits = (self.wait_own_requests, self.wait_other_callers, self.wait_upstream, self.wait_operator)

@@ -21,6 +21,7 @@ from sidecar.service.usage.batch import Batch
 from sidecar.service.usage.entries import entry_of
 from sidecar.service.usage.events import Event
 from sidecar.service.usage.file import UsageFile
+from sidecar.service.usage.recent_prompts import RecentPrompts
 from sidecar.service.usage.totals import Sums
 
 log = structlog.get_logger()
@@ -40,6 +41,7 @@ class UsageStore:
         self._price_of = price_of
         self._file: UsageFile | None = None
         self._unwritten = Batch()
+        self._prompts = RecentPrompts()
         self._day = ""
         self._rows_today: set[tuple[str, str]] = set()
         self._restored_day = ""
@@ -55,7 +57,7 @@ class UsageStore:
         queue = record.queue
         if not queue:
             return
-        entry = entry_of(record, queue, time.time() - self._driver.clock())
+        entry = entry_of(record, queue, time.time() - self._driver.clock(), self._prompts)
         self._unwritten.entries.append(entry)
         model = queue.model if queue.model_exists else UNKNOWN_MODEL
         row = self._row_for(record.caller, model, record.is_configured)

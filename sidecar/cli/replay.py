@@ -1,0 +1,188 @@
+"""`replay`: the recorded traffic under the configuration in force and under another, beside what really happened."""
+
+import gc
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from datetime import date, datetime, time
+from math import inf
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import Progress
+
+from sidecar.cli import Failure, local, recorded, text
+from sidecar.cli.installer import paths
+from sidecar.config.load import ConfigError, load
+from sidecar.config.rules import Rulebook
+from sidecar.config.settings import Settings
+from sidecar.protocol.text import escaped
+from sidecar.replay.figures import Ending, Figures, by_caller, figures_of, most_delay, recorded_ending
+from sidecar.replay.parallel import replay_all
+from sidecar.replay.recording import Recording
+from sidecar.service.usage import events, history
+
+DEFAULT_DAYS = 7
+WIDEST_NAME = 32
+_HEADS = ("MEDIAN", "P95", "REFUSED")
+_ALWAYS_UNKNOWN = (
+    "This is a simulation. It cannot know what callers would have done differently: who would have given up, tried "
+    "again after a refusal, or sent more. It guesses from the times which clients wait for an answer before they ask "
+    "again, and a request that never ran costs what one like it did."
+)
+
+
+class _Configuration(NamedTuple):
+    settings: Settings
+    origin: str
+
+
+class _Row(Struct, frozen=True, rename="camel"):
+    caller: str
+    requests: int
+    recorded: Figures
+    in_force: Figures
+    other: Figures | None = None
+    most_delay: float | None = None  # under the other, against the one in force
+
+
+class _Report(Struct, frozen=True, rename="camel"):
+    since: date
+    in_force: str
+    other: str | None
+    callers: list[_Row]
+    caveats: list[str]
+
+
+def run(arguments: Namespace) -> None:
+    since = recorded.first_day(arguments.since, DEFAULT_DAYS)
+    others = [_Configuration(_load(arguments.config), str(arguments.config))] if arguments.config else []
+    path = recorded.find()
+    in_force = _in_force()
+    configurations = [configuration.settings for configuration in (in_force, *others)]
+    start = datetime.combine(since, time()).timestamp()
+    gc.disable()  # nearly all that is made is kept
+    with recorded.opened(path) as file:
+        entries = list(history.since(file.db, start))
+        spans = events.overlapping(file.db, start, inf)
+    rows = _replay(entries, spans, configurations) if entries else []
+    caveats = _caveats(entries, spans, configurations) if entries else []
+    report = _Report(since, in_force.origin, others[0].origin if others else None, rows, caveats)
+    console = text.console()
+    if arguments.json:
+        sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
+    elif rows:
+        _print(report, console)
+    else:
+        print(f"No request was recorded since {since} in {path}, so there is nothing to replay.")
+
+
+def _in_force() -> _Configuration:
+    status = None
+    with suppress(Failure):
+        _, status = local.connect(None, 0)
+    if status:
+        file = Path(status["config"]) if status.get("config") else None
+        return _Configuration(_load(file), f"{file or 'the defaults'}, as the running sidecar has")
+    if paths.CONFIG.exists():
+        return _Configuration(_load(paths.CONFIG), f"{paths.CONFIG}, the installed file")
+    return _Configuration(Settings(), "the defaults, since no sidecar answers and no file is installed")
+
+
+def _load(path: Path | None) -> Settings:
+    try:
+        return load(path)
+    except ConfigError as error:
+        raise Failure(str(error), 2) from None
+
+
+def _replay(entries: list[history.Entry], spans: list[events.Span], configurations: list[Settings]) -> list[_Row]:
+    errors = Console(stderr=True)
+    # With no thread of its own, since the replay forks.
+    with Progress(console=errors, auto_refresh=False, transient=True, disable=not errors.is_terminal) as progress:
+        bar = progress.add_task("Replaying", total=len(entries) * len(configurations))
+        recording = Recording(entries, spans)
+        try:
+            replays = replay_all(
+                recording, configurations, lambda ended: progress.update(bar, completed=ended, refresh=True)
+            )
+        except EOFError:
+            raise Failure("the replay ended early; if memory ran out, try a later day in --since") from None
+    calls = recording.calls
+    columns = [by_caller(calls, endings) for endings in (list(map(recorded_ending, calls)), *replays)]
+    rows = [_row(caller, *(column[caller] for column in columns)) for caller in columns[0]]
+    return sorted(rows, key=lambda row: (-row.requests, row.caller))
+
+
+def _row(caller: str, real: list[Ending], in_force: list[Ending], other: list[Ending] | None = None) -> _Row:
+    of_other = (figures_of(other), most_delay(in_force, other)) if other else (None, None)
+    return _Row(caller, len(real), figures_of(real), figures_of(in_force), *of_other)
+
+
+def _caveats(entries: list[history.Entry], spans: list[events.Span], configurations: list[Settings]) -> list[str]:
+    caveats = [_ALWAYS_UNKNOWN]
+    first = min(entry.arrived for entry in entries)
+    last = max(entry.ended for entry in entries)
+    changes = [
+        span for span in spans if span.kind in (events.Kind.STARTED, events.Kind.RELOADED) and span.start > first
+    ]
+    if changes:
+        when = "after" if changes[0].start > last else "during"
+        caveats.append(
+            f"The sidecar was restarted or reloaded {when} this traffic, last at "
+            f"{datetime.fromtimestamp(changes[-1].start):%Y-%m-%d %H:%M}, so it may have had another configuration."
+        )
+    in_force, other = configurations[0], configurations[-1]
+    if in_force.guards != other.guards:
+        caveats.append("The guards differ, but each request is replayed as the guards of its time left it.")
+    if other.queue.preempt and not in_force.queue.preempt:
+        caveats.append("A stream that was recorded without preemption is never paused, as it may not be able to go on.")
+    if in_force.queue.slots and (other.queue.slots or inf) > in_force.queue.slots:
+        caveats.append("Ollama is taken to have no more slots than the history shows in use.")
+    keys = {key for settings in configurations for key in Rulebook(settings.rate_limiting).keys}
+    if keys - {"caller", "ip", "user_id"} - ({"api_key"} if other.auth.keys else set()):
+        caveats.append("Headers are not recorded, so a limit that is counted by one is counted for each caller.")
+    if any(settings.cluster.url for settings in configurations):
+        caveats.append("What callers used on the cluster's other sidecars is left out.")
+    return caveats
+
+
+def _print(report: _Report, console: Console) -> None:
+    total = text.counted(sum(row.requests for row in report.callers), "request")
+    print(f"Waits and refusals of {total} since {report.since}.")
+    print(f"In force: {escaped(report.in_force)}.")
+    if report.other:
+        print(f"Other:    {escaped(report.other)}.")
+    names = text.shortened([row.caller for row in report.callers], WIDEST_NAME)
+    figures = [_HEADS, _HEADS, *([(*_HEADS, "LATER")] if report.other else [])]
+    lines = [("CALLER", [("REQUESTS",), *figures]), *((names[row.caller], _cells(row)) for row in report.callers)]
+    titles = ("", "recorded", "in force, simulated", "other, simulated")
+    blocks = [
+        _block(title, block) for title, block in zip(titles, zip(*(c for _, c in lines), strict=True), strict=False)
+    ]
+    width = max(cell_len(name) for name, _ in lines)
+    print()
+    for name, *parts in zip(("", *(name for name, _ in lines)), *blocks, strict=True):
+        print(f"{name}{' ' * (width - cell_len(name))}  {' | '.join(parts)}".rstrip())
+    later = ["LATER is the most by which one of the caller's answers comes later than under the one in force."]
+    for paragraph in (*(later if report.other else ()), *report.caveats):
+        console.print(f"\n{paragraph}", width=min(console.width, 100))
+
+
+def _cells(row: _Row) -> list[tuple[str, ...]]:
+    def shown(figures: Figures) -> tuple[str, ...]:
+        waits = ("-" if wait is None else text.duration(wait) for wait in (figures.median_wait, figures.p95_wait))
+        return *waits, f"{figures.refused:,}"
+
+    other = [(*shown(row.other), text.duration(row.most_delay or 0.0))] if row.other else []
+    return [(f"{row.requests:,}",), shown(row.recorded), shown(row.in_force), *other]
+
+
+def _block(title: str, lines: tuple[tuple[str, ...], ...]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    joined = ["  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in lines]
+    return [title.ljust(len(joined[0])), *joined]

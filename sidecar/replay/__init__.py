@@ -1,0 +1,1 @@
+"""Runs recorded traffic through the real scheduler in virtual time, before a model of the upstream."""

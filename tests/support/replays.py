@@ -1,0 +1,73 @@
+"""Records traffic, on a real Ollama or in virtual time, and replays it."""
+
+import json
+import time
+from contextlib import closing
+
+from sidecar.replay.driver import replay
+from sidecar.replay.figures import by_caller, figures_of, recorded_ending
+from sidecar.replay.recording import Recording
+from sidecar.service.usage import events, history
+from sidecar.service.usage.entries import entry_of
+from sidecar.service.usage.file import UsageFile
+from sidecar.service.usage.recent_prompts import RecentPrompts
+from sidecar.simulation.ollama import EMBEDDER as SIMULATED_EMBEDDER
+from tests.support.continuing_models import PLAIN, QUANTIZED
+from tests.support.process import user
+from tests.support.real_ollama import EMBEDDER
+
+TOLERANCE = 0.25
+LEAST_SECONDS = 0.05  # what Ollama spends on handling a request. A smaller difference is none.
+
+
+def is_near(replayed, recorded):
+    if replayed is None or recorded is None:
+        return replayed is recorded
+    return abs(replayed - recorded) <= max(TOLERANCE * recorded, LEAST_SECONDS)
+
+
+def figures(recording, settings=None):
+    """For each caller: as replayed under the settings, or with none as recorded."""
+    endings = replay(recording, settings) if settings else list(map(recorded_ending, recording.calls))
+    return {
+        caller.removeprefix("team/"): figures_of(own) for caller, own in by_caller(recording.calls, endings).items()
+    }
+
+
+def read_recording(path):
+    with closing(UsageFile(path, writable=False)) as file:
+        return Recording(history.since(file.db, 0), events.overlapping(file.db, 0, time.time()))
+
+
+def entries_of(world, origin=1.8e9):
+    records = sorted((result.record for result in world.results), key=lambda record: record.began + record.seconds)
+    prompts = RecentPrompts()
+    return [entry_of(record, record.queue, origin, prompts) for record in records if record.queue]
+
+
+class SimulatedClient:
+    def __init__(self, world):
+        self._world = world
+
+    def ask(self, caller, tokens, prompt, model="a", stream=True, api="native"):
+        model = model if tokens else SIMULATED_EMBEDDER
+        return self._world.ask(caller, tokens, prompt, model, stream=stream, api=api)
+
+
+class RealClient:
+    def __init__(self, sidecar):
+        self._sidecar = sidecar
+
+    async def ask(self, caller, tokens, prompt, model="a", stream=True, api="native"):
+        """The model is made to count, so that it never stops short of its cap."""
+        messages = [{"role": "user", "content": f"{prompt}. Count to 1000."}]
+        messages.append({"role": "assistant", "content": "1, 2, 3, 4, 5, 6,"})
+        body = {"model": {"a": QUANTIZED, "b": PLAIN}[model], "messages": messages, "stream": stream}
+        if not tokens:
+            path, body = "/api/embed", {"model": EMBEDDER, "input": prompt}
+        elif api == "native":
+            path, body = "/api/chat", body | {"options": {"num_predict": tokens}}
+        else:
+            path, body = "/v1/chat/completions", body | {"max_tokens": tokens, "temperature": 0}
+        response = await self._sidecar.post(json.dumps(body).encode(), path, user(caller))
+        assert response.status in (200, 429), await response.text()
