@@ -96,7 +96,7 @@ def _keeps_to_the_clock(chain: list[Link]) -> bool:
     """As a timer does, whose requests are more evenly spaced than its pauses."""
     intervals = [later.call.entry.arrived - link.call.entry.arrived for link, later in pairwise(chain)]
     intervals = [interval for interval in intervals if interval >= AT_ONCE]
-    return len(intervals) > 3 and _spread(intervals) < _spread(link.gap for link in chain) / 2
+    return len(intervals) > 3 and _spread(intervals) < _spread(link.gap for link in chain) / 10
 
 
 def _spread(values: Iterable[float]) -> float:

@@ -25,6 +25,7 @@ class Cost(Struct, frozen=True):
     output_tokens: int
     lost_bytes: int = 0  # of its prompt, that were not in its slot though an earlier request had read them
     seconds_per_lost_byte: float = 0.0
+    resuming: float = 0.0  # a stream that was paused
 
     def reading_with(self, lost_bytes: int) -> float:
         return max(0.0, self.reading + (lost_bytes - self.lost_bytes) * self.seconds_per_lost_byte)
@@ -66,6 +67,9 @@ def _split(seconds: Mapping[Call, float]) -> dict[Call, Cost]:
     timed = sorted(_paces(writing))
     untimed = sorted(_paces(seconds)) or [0.0]
     pace = median(timed) if timed else percentile(untimed, 0.1)  # the quickest had little to read
+    paused = (call for call in seconds if call.entry.streams and call.entry.interruptions)
+    resuming = {call: call.entry.wasted_ms / 1000 / call.entry.interruptions for call in paused}
+    usual_resuming = median(resuming.values()) if resuming else 0.0
     costs = {}
     for call, alone in seconds.items():
         entry = call.entry
@@ -74,7 +78,8 @@ def _split(seconds: Mapping[Call, float]) -> dict[Call, Cost]:
         elif entry.wasted_ms:
             alone *= entry.gpu_seconds / (entry.gpu_seconds + entry.wasted_ms / 1000)
         written = min(alone, writing.get(call, pace * entry.output_tokens))
-        costs[call] = Cost(alone - written, written, entry.prompt_tokens, entry.output_tokens)
+        tokens = (entry.prompt_tokens, entry.output_tokens)
+        costs[call] = Cost(alone - written, written, *tokens, resuming=resuming.get(call, usual_resuming))
     return costs
 
 

@@ -25,9 +25,9 @@ class Recording:
         self.stoppages = stoppages_of(spans, calls)
         self.upstream_stops_reading = bool(calls[-1].entry.upstream_stops_reading)
 
+        self.loads = Loads(calls)
         by_weights = grouped(calls, lambda call: call.runner.weights)
         self.slots = {weights: slots_of(of_model) for weights, of_model in by_weights.items()}
-        self.loads = Loads(calls)
         self.costs = Costs(by_weights, self.slots, self.loads.seconds)
         self._runners = {call.entry.model: call.runner for call in calls if call.runs and call.entry.status == 200}
         self.installed = {call.runner.weights for call in self.loads.seconds} | {

@@ -1,7 +1,9 @@
 """A model's slots: how many the history shows, how much they slow each other, and the prompts that they keep."""
 
+from bisect import bisect_right
 from collections import Counter, deque
 from itertools import pairwise
+from math import inf
 from statistics import median
 from typing import NamedTuple
 
@@ -41,10 +43,17 @@ class PromptCache:
 
 
 def slots_of(calls: list[Call]) -> Slots:
-    """From the calls of one model."""
+    """From the calls of one model. It shortens the runs for which there cannot have been a slot."""
+    # Ollama gives an embedder one slot, but its answers do not show when each had it.
+    number = _number_seen(calls) if any(call.entry.output_tokens for call in calls) else 1
+    _fit_runs(calls, number)
+    return Slots(number, _crowding(calls, number)) if number > 1 else Slots()
+
+
+def _number_seen(calls: list[Call]) -> int:
     ms_with: Counter[int] = Counter()  # by the number that ran
     running = 0
-    for (at, change), (until, _) in pairwise(_changes([middle(run) for call in calls for run in call.runs])):
+    for (at, change), (until, _) in pairwise(_changes([run for call in calls for run in _sure_runs(call)])):
         running += change
         ms_with[running] += round((until - at) * 1000)
     number = 1
@@ -52,7 +61,25 @@ def slots_of(calls: list[Call]) -> Slots:
     while (more := at_least - ms_with[number]) > LEAST_USE * at_least:
         number += 1
         at_least = more
-    return Slots(number, _crowding(calls, number)) if number > 1 else Slots()
+    return number
+
+
+def _sure_runs(call: Call) -> list[tuple[float, float]]:
+    """Requests that wait for a load race for the slots, and the scheduler cannot see who has won."""
+    entry = call.entry
+    if entry.output_ms is not None:
+        return [middle((max(start, end - entry.output_ms / 1000), end)) for start, end in call.runs[-1:]]
+    return [] if entry.load_seconds or entry.status != 200 else [middle(run) for run in call.runs]
+
+
+def _fit_runs(calls: list[Call], number: int) -> None:
+    free_since = [-inf] * number  # in order
+    runs = [(call, index) for call in calls if call.entry.status == 200 for index in range(len(call.runs))]
+    for call, index in sorted(runs, key=lambda run: run[0].runs[run[1]][1]):
+        start, end = call.runs[index]
+        freed = free_since.pop(max(0, bisect_right(free_since, start) - 1))
+        call.runs[index] = max(start, freed), end
+        free_since.append(end)
 
 
 def seconds_alone(calls: list[Call], slots: Slots) -> dict[Call, float]:

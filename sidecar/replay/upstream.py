@@ -132,7 +132,7 @@ class Upstream:
         call = job.call
         cached = model.cache.take(call.work)
         if job.written_before:
-            job.reading = job.cost.seconds_per_lost_byte * (call.work.prompt_bytes - cached)
+            job.reading = max(job.cost.resuming, job.cost.seconds_per_lost_byte * (call.work.prompt_bytes - cached))
         else:
             job.reading = job.cost.reading_with(max(0, call.entry.shared_bytes - cached))
         job.writing = max(0.0, job.cost.writing - job.written_before)

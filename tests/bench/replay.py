@@ -1,6 +1,6 @@
 """How near `replay` comes to what a real Ollama gave, and how long it takes for a week.
 
-./run bench replay accuracy [--only TEXT] [--seed N] [--what-if] [--simulated] [--keep FOLDER]
+./run bench replay accuracy [--only TEXT] [--seed N] [--rounds N] [--cold] [--what-if] [--simulated] [--keep FOLDER]
 ./run bench replay speed [--requests N]
 
 `accuracy` records each mix and replays it under the same configuration. With --what-if it also records the mix under
@@ -31,10 +31,16 @@ from tests.support.world import World, settings_with
 WEEK = 7 * 86_400
 
 
-def record_really(mix, sections, seed, folder):
+async def play_on(client, mix, flags):
+    if not flags.cold:
+        await client.warm_up()
+    await mix.play(client, flags.seed, flags.rounds)
+
+
+def record_really(mix, sections, flags, folder):
     async def play(ollama):
         async with Sidecar(folder, json.dumps(sections), ollama.url) as sidecar:
-            await mix.play(replays.RealClient(sidecar), seed)
+            await play_on(replays.RealClient(sidecar), mix, flags)
             sidecar.process.terminate()  # which writes the last rows
             await sidecar.process.wait()
 
@@ -46,13 +52,13 @@ def record_really(mix, sections, seed, folder):
     return replays.read_recording(folder / "state" / "usage.sqlite3")
 
 
-def record_simulated(mix, sections, seed, folder):
+def record_simulated(mix, sections, flags, folder):
     async def play():
         profile = Profile(300, load_seconds=1.5, handling_seconds=0.05, continues=True, small_models=(EMBEDDER,))
         profile.parallel = mix.slots
-        world = World(profile, **sections)
+        world = World(profile, **replays.KEYLESS, **sections)
         world.gpu.tokens_in_a_chunk = 1
-        await mix.play(replays.SimulatedClient(world), seed)
+        await play_on(replays.SimulatedClient(world), mix, flags)
         await asyncio.sleep(1)
         return Recording(replays.entries_of(world), [])
 
@@ -71,20 +77,21 @@ def compare(title, real, replayed, misses):
         print("|", " | ".join(map(str, (*cells, was.refused, now.refused))), "|", flush=True)
 
 
-def accuracy(only, seed, what_if, simulated, folder):
+def accuracy(flags, folder):
+    seed, simulated = flags.seed, flags.simulated
     print(f"Seed {seed}, on {'the simulator' if simulated else 'a real Ollama'}. Waits are in seconds.")
     record = record_simulated if simulated else record_really
-    settings = (lambda given: settings_with(**given)) if simulated else lambda given: parse(json.dumps(given).encode())
+    settings = (lambda given: settings_with(**replays.KEYLESS, **given)) if simulated else lambda given: parse(json.dumps(given).encode())
     misses = {"The same configuration": [], "What if": []}
     for name, mix in MIXES.items():
-        if only not in name:
+        if flags.only not in name:
             continue
-        first = record(mix, mix.sections, seed, folder / f"{name} {seed}")
+        first = record(mix, mix.sections, flags, folder / f"{name} {seed}")
         again = replays.figures(first, settings(mix.sections))
         compare(name, replays.figures(first), again, misses["The same configuration"])
-        if what_if and mix.other_sections is not None:
+        if flags.what_if and mix.other_sections is not None:
             other = settings(mix.other_sections)
-            second = record(mix, mix.other_sections, seed, folder / f"{name} {seed} other")
+            second = record(mix, mix.other_sections, flags, folder / f"{name} {seed} other")
             title = f"{name}, under {json.dumps(mix.other_sections)}"
             real = replays.figures(second)
             compare(title, real, replays.figures(second, other), misses["The same configuration"])
@@ -99,7 +106,7 @@ def busy_hours(seed, hours=3):
     """Six people, two agents and a batch, which keep a simulated GPU busy and never let its queue empty."""
 
     async def play():
-        world = World(Profile(output_rate=90, handling_seconds=0.05, continues=True, default_context=20_480))
+        world = World(Profile(output_rate=90, handling_seconds=0.05, continues=True, default_context=20_480), **replays.KEYLESS)
         roles = [(team_day.person, f"person{n}") for n in range(6)] + [(team_day.agent, f"agent{n}") for n in range(2)]
         roles += [(team_day.batch_worker, f"worker{n}") for n in range(8)]
         tasks = [asyncio.create_task(role(world, name, random.Random(f"{seed}{name}"))) for role, name in roles]
@@ -134,6 +141,8 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=("accuracy", "speed"))
     parser.add_argument("--only", default="")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--cold", action="store_true", help="begin with no model loaded or proved")
     parser.add_argument("--what-if", action="store_true")
     parser.add_argument("--simulated", action="store_true")
     parser.add_argument("--keep", type=Path)
@@ -143,4 +152,4 @@ if __name__ == "__main__":
         if flags.what == "speed":
             speed(flags.requests, flags.seed, Path(scratch))
         else:
-            accuracy(flags.only, flags.seed, flags.what_if, flags.simulated, flags.keep or Path(scratch))
+            accuracy(flags, flags.keep or Path(scratch))

@@ -90,8 +90,10 @@ class Mix(NamedTuple):
     slots: int = 1
     holds_one_model: bool = False
 
-    async def play(self, client, seed):
-        await asyncio.gather(*(role(client, name, Random(f"{seed}{name}")) for name, role in self.roles.items()))
+    async def play(self, client, seed, rounds=1):
+        for number in range(rounds):
+            roles = self.roles.items()
+            await asyncio.gather(*(role(client, name, Random(f"{seed} {number} {name}")) for name, role in roles))
 
 
 def limited(**rule):

@@ -1,5 +1,6 @@
 """Records traffic, on a real Ollama or in virtual time, and replays it."""
 
+import asyncio
 import json
 import time
 from contextlib import closing
@@ -13,9 +14,11 @@ from sidecar.service.usage.file import UsageFile
 from sidecar.service.usage.recent_prompts import RecentPrompts
 from sidecar.simulation.ollama import EMBEDDER as SIMULATED_EMBEDDER
 from tests.support.continuing_models import PLAIN, QUANTIZED
-from tests.support.process import user
+from tests.support.process import until, user
 from tests.support.real_ollama import EMBEDDER
 
+KEYLESS = {"auth": {}, "server": {"allowedHosts": ["sidecar"]}}  # for a World, whose keys all have one name
+WARM_UP = "warm-up"
 TOLERANCE = 0.25
 LEAST_SECONDS = 0.05  # what Ollama spends on handling a request. A smaller difference is none.
 
@@ -29,9 +32,8 @@ def is_near(replayed, recorded):
 def figures(recording, settings=None):
     """For each caller: as replayed under the settings, or with none as recorded."""
     endings = replay(recording, settings) if settings else list(map(recorded_ending, recording.calls))
-    return {
-        caller.removeprefix("team/"): figures_of(own) for caller, own in by_caller(recording.calls, endings).items()
-    }
+    groups = by_caller(recording.calls, endings)
+    return {caller: figures_of(own) for caller, own in groups.items() if caller != WARM_UP}
 
 
 def read_recording(path):
@@ -49,6 +51,10 @@ class SimulatedClient:
     def __init__(self, world):
         self._world = world
 
+    async def warm_up(self):
+        await self.ask(WARM_UP, 3, "hello")
+        await asyncio.sleep(30)
+
     def ask(self, caller, tokens, prompt, model="a", stream=True, api="native"):
         model = model if tokens else SIMULATED_EMBEDDER
         return self._world.ask(caller, tokens, prompt, model, stream=stream, api=api)
@@ -57,6 +63,11 @@ class SimulatedClient:
 class RealClient:
     def __init__(self, sidecar):
         self._sidecar = sidecar
+
+    async def warm_up(self):
+        """The first stream sets off the sidecar's proof of its model, which takes a slot and is in no history."""
+        await self.ask(WARM_UP, 3, "hello")
+        await until(lambda: self._sidecar.lines("a model's answers can"), timeout=120)
 
     async def ask(self, caller, tokens, prompt, model="a", stream=True, api="native"):
         """The model is made to count, so that it never stops short of its cap."""
