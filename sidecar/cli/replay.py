@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import date, datetime, time
 from math import inf
 from pathlib import Path
+from textwrap import wrap
 from typing import NamedTuple
 
 import msgspec
@@ -28,6 +29,7 @@ from sidecar.service.usage import events, history
 
 DEFAULT_DAYS = 7
 WIDEST_NAME = 32
+WIDEST_PARAGRAPH = 100
 _HEADS = ("MEDIAN", "P95", "REFUSED")
 _ALWAYS_UNKNOWN = (
     "This is a simulation. It cannot know what callers would have done differently: who would have given up, tried "
@@ -170,7 +172,7 @@ def _print(report: _Report, console: Console) -> None:
         print(f"{name}{' ' * (width - cell_len(name))}  {' | '.join(parts)}".rstrip())
     later = ["LATER is the most by which one of the caller's answers comes later than under the one in force."]
     for paragraph in (*(later if report.other else ()), *report.caveats):
-        console.print(f"\n{paragraph}", width=min(console.width, 100))
+        print("", *wrap(paragraph, min(console.width, WIDEST_PARAGRAPH)), sep="\n")
 
 
 def _cells(row: _Row) -> list[tuple[str, ...]]:

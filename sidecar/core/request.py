@@ -36,7 +36,7 @@ class Work(Struct, frozen=True):
         """How much of their prompts' beginning is the same, rounded down to one of PREFIX_LENGTHS."""
         ours = self.prefix_checksums
         theirs = other.prefix_checksums
-        if not ours or not theirs:
+        if not ours or not theirs or ours[0] != theirs[0]:
             return 0
         # Each checksum includes those before it, so all are different from the first one that is.
         same = bisect(range(min(len(ours), len(theirs))), False, key=lambda index: ours[index] != theirs[index])

@@ -27,6 +27,7 @@ class QueueRecord(Struct, frozen=True):
     retries: int = 0
 
     # For a replay.
+    ticket_id: int = 0
     request: Request = Request("")
     key_name: str | None = None
     user: str | None = None
@@ -91,6 +92,7 @@ def record_of(exchange: Exchange, model_exists: bool, now: float) -> Record:
             fallback_from=plan.asked_model if plan.fallback else None,
             fallback_url=plan.fallback.url if plan.fallback else None,
             retries=plan.retries,
+            ticket_id=submission.ticket,
             request=submission.request,
             key_name=caller.key.name if caller.key else None,
             user=caller.user,

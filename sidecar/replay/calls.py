@@ -1,8 +1,9 @@
 """A recorded request, as its client would send it again."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import groupby
 from math import inf
 
 import msgspec
@@ -37,6 +38,7 @@ class Call(Struct, eq=False):
     work: Work
     runner: Runner  # on which it ran, or would have
     runs: list[tuple[float, float]]  # for which it had a slot, less its wait for a load
+    submitted: float
     finished: float  # so its client could send the next
     patience: float  # the seconds after which its client gave up, or somebody ended it
 
@@ -55,7 +57,7 @@ class Call(Struct, eq=False):
 
 
 def calls_of(entries: Iterable[Entry]) -> list[Call]:
-    """From entries as they were written, to calls as they arrived."""
+    """From entries as they were written, to calls as they were submitted."""
     calls = []
     works: dict[str | None, Work] = {}  # by id
     for number, entry in enumerate(entries):
@@ -68,8 +70,19 @@ def calls_of(entries: Iterable[Entry]) -> list[Call]:
         gave_up = entry.outcome in _ENDED_FROM_OUTSIDE and not entry.output_tokens
         finished = runs[-1][1] if runs and entry.outcome == Outcome.OK else entry.ended
         runner = _runner(str(entry.weights or entry.model), entry.options)
-        calls.append(Call(entry, work, runner, runs, finished, entry.ended - entry.arrived if gave_up else inf))
-    return sorted(calls, key=lambda call: call.entry.arrived)
+        patience = entry.ended - entry.arrived if gave_up else inf
+        calls.append(Call(entry, work, runner, runs, entry.arrived, finished, patience))
+    return list(_as_submitted(calls))
+
+
+def _as_submitted(calls: list[Call]) -> Iterator[Call]:
+    """Of requests that arrive together, the first to be read is the first in the queue. So they swap their times."""
+    by_arrival = sorted(calls, key=lambda call: call.entry.arrived)
+    for _, group in groupby(by_arrival, lambda call: round(call.entry.arrived, 1)):
+        together = list(group)
+        for call, place in zip(sorted(together, key=lambda call: call.entry.ticket), together, strict=True):
+            call.submitted = place.entry.arrived
+            yield call
 
 
 def _work(entry: Entry, earlier: Work | None, number: int) -> Work:

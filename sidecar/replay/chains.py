@@ -5,7 +5,7 @@ The sign of such a client is that it keeps coming back to the same number of ope
 wait, that number wanders or grows.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from heapq import heappop, heappush
 from itertools import pairwise
 from math import inf
@@ -16,7 +16,9 @@ from sidecar.replay.calls import Call
 from sidecar.replay.grouping import grouped, percentile
 
 SITTING_GAP = 300.0  # after such a silence, a client may behave in another way
-LONGEST_GAP = 30.0  # a longer pause shrinks to this for a client that is behind its recorded times
+# A pause gives by this share towards the recorded time, so that small differences do not add up over a day.
+LEEWAY = 0.25
+LONGEST_GAP = 30.0  # and a longer one shrinks to this, for a client that is far behind
 AT_ONCE = 0.1
 HEAD_START = 0.01  # a client may act on a stream's last record before the sidecar has seen its end
 
@@ -28,75 +30,99 @@ class Link(NamedTuple):
 
     def arrival(self, ended: float) -> float:
         """Given when the one before it has ended this time."""
-        return ended + self.gap if self.gap <= LONGEST_GAP else max(self.call.entry.arrived, ended + LONGEST_GAP)
+        earliest = ended + min(self.gap * (1 - LEEWAY), LONGEST_GAP)
+        return max(earliest, min(self.call.submitted, ended + self.gap * (1 + LEEWAY)))
 
 
-class _Arrival(NamedTuple):
-    link: Link | None  # to the request that it follows, if its client waits
-    burst: list[int]  # for each that came together with it, how many were then open
+class _Client:
+    """Calls that may all have come from one program."""
+
+    def __init__(self, calls: list[Call]) -> None:
+        self.links: list[Link] = []  # if it waits for its answers
+        self.as_finished: list[Call] = []
+        self._open: list[int] = []  # for each call, how many were open once those that came with it were there
+        unfinished: list[tuple[float, int]] = []
+        unfollowed: list[Call] = []
+        burst: list[int] = []
+        after = None
+        for index, call in enumerate(calls):
+            now = call.submitted
+            is_in_burst = index > 0 and now - calls[index - 1].submitted < AT_ONCE
+            while unfinished and unfinished[0][0] <= now + HEAD_START:
+                unfollowed.append(calls[heappop(unfinished)[1]])
+                self.as_finished.append(unfollowed[-1])
+                is_in_burst = False
+            heappush(unfinished, (call.finished, index))
+            if not is_in_burst:
+                self._open += burst[-1:] * len(burst)
+                burst = []
+            burst.append(len(unfinished))
+            if not is_in_burst or (unfollowed and now - unfollowed[-1].finished < AT_ONCE):
+                after = unfollowed.pop() if unfollowed else None
+            if after:
+                self.links.append(Link(call, after, max(0.0, now - after.finished)))
+        self._open += burst[-1:] * len(burst)
+        self.as_finished += (calls[index] for _, index in sorted(unfinished))
+
+    @property
+    def usual_peak(self) -> float:
+        return percentile(sorted(self._open), 0.95)
+
+    @property
+    def keeps_to_a_number(self) -> bool:
+        nearly_all = 0.75 * self.usual_peak
+        return 2 * sum(number >= nearly_all for number in self._open) > len(self._open)
+
+    @property
+    def keeps_to_the_clock(self) -> bool:
+        """As a timer does, whose requests are far more evenly spaced than its pauses."""
+        intervals = [later.call.submitted - link.call.submitted for link, later in pairwise(self.links)]
+        intervals = [interval for interval in intervals if interval >= AT_ONCE]
+        return len(intervals) > 3 and _spread(intervals) < _spread(link.gap for link in self.links) / 10
+
+    @property
+    def has_conversations(self) -> bool:
+        """If so, each request goes on from one answer in particular."""
+        return 2 * sum(link.call.entry.shares_with == link.after.entry.id for link in self.links) > len(self.links)
 
 
-def links_of(calls: list[Call]) -> list[Link]:
-    links = []
+class Chains:
+    def __init__(self, calls: list[Call]) -> None:
+        waiting = [client for client in _clients(calls) if client.keeps_to_a_number and not client.keeps_to_the_clock]
+        links = [link for client in waiting for link in client.links]
+        followers = {link.call for link in links}
+        self.unprompted = [call for call in calls if call not in followers]  # they come at their recorded times
+        self._links_after = grouped(links, lambda link: link.after)
+        self._pools = [client.as_finished for client in waiting if not client.has_conversations]
+
+    def for_one_replay(self) -> Callable[[Call], list[Link]]:
+        """A function from a call that has ended to those that follow.
+
+        A pool goes on when so many of its requests have ended, whichever those are.
+        """
+        orders = [iter(pool) for pool in self._pools]
+        order_of = {call: order for pool, order in zip(self._pools, orders, strict=True) for call in pool}
+        return lambda call: self._links_after.get(next(order_of[call]) if call in order_of else call, [])
+
+
+def _clients(calls: list[Call]) -> Iterator[_Client]:
     for of_caller in grouped(calls, lambda call: call.sender).values():
         for sitting in _sittings(of_caller):
-            arrivals = _arrivals(sitting)
-            # Unlike requests that overlap are those of several programs.
+            whole = _Client(sitting)
             by_kind = grouped(sitting, lambda call: call.entry.kind).values()
-            are_apart = len(by_kind) > 1 and _usual_peak(arrivals) > 1
-            for of_client in map(_arrivals, by_kind) if are_apart else [arrivals]:
-                chain = [arrival.link for arrival in of_client if arrival.link]
-                if _keeps_to_a_number(of_client) and not _keeps_to_the_clock(chain):
-                    links += chain
-    return links
+            # Unlike requests that overlap are those of several programs.
+            yield from map(_Client, by_kind) if len(by_kind) > 1 and whole.usual_peak > 1 else [whole]
 
 
 def _sittings(calls: list[Call]) -> Iterator[list[Call]]:
     first = 0
     busy_until = inf
     for index, call in enumerate(calls):
-        if call.entry.arrived > busy_until + SITTING_GAP:
+        if call.submitted > busy_until + SITTING_GAP:
             yield calls[first:index]
             first = index
         busy_until = call.finished if index == first else max(busy_until, call.finished)
     yield calls[first:]
-
-
-def _arrivals(calls: list[Call]) -> list[_Arrival]:
-    arrivals: list[_Arrival] = []
-    unfinished: list[tuple[float, int]] = []
-    unfollowed: list[Call] = []
-    for index, call in enumerate(calls):
-        now = call.entry.arrived
-        is_in_burst = index > 0 and now - calls[index - 1].entry.arrived < AT_ONCE
-        while unfinished and unfinished[0][0] <= now + HEAD_START:
-            unfollowed.append(calls[heappop(unfinished)[1]])
-            is_in_burst = False
-        heappush(unfinished, (call.finished, index))
-        if is_in_burst and not (unfollowed and now - unfollowed[-1].finished < AT_ONCE):
-            after = arrivals[-1].link.after if arrivals[-1].link else None
-        else:
-            after = unfollowed.pop() if unfollowed else None
-        burst = arrivals[-1].burst if is_in_burst else []
-        burst.append(len(unfinished))
-        arrivals.append(_Arrival(Link(call, after, max(0.0, now - after.finished)) if after else None, burst))
-    return arrivals
-
-
-def _usual_peak(arrivals: list[_Arrival]) -> float:
-    return percentile(sorted(arrival.burst[-1] for arrival in arrivals), 0.95)
-
-
-def _keeps_to_a_number(arrivals: list[_Arrival]) -> bool:
-    nearly_all = 0.75 * _usual_peak(arrivals)
-    return 2 * sum(arrival.burst[-1] >= nearly_all for arrival in arrivals) > len(arrivals)
-
-
-def _keeps_to_the_clock(chain: list[Link]) -> bool:
-    """As a timer does, whose requests are more evenly spaced than its pauses."""
-    intervals = [later.call.entry.arrived - link.call.entry.arrived for link, later in pairwise(chain)]
-    intervals = [interval for interval in intervals if interval >= AT_ONCE]
-    return len(intervals) > 3 and _spread(intervals) < _spread(link.gap for link in chain) / 10
 
 
 def _spread(values: Iterable[float]) -> float:

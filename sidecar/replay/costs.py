@@ -50,7 +50,7 @@ class Costs:
             return own
         like = self._like.get((weights, call.entry.kind, call.sender)) or self._of_model.get(weights)
         if like:
-            cost = replace(self._own[like[hash(call.entry.arrived) % len(like)]], seconds_per_lost_byte=0.0)
+            cost = replace(self._own[like[hash(call.submitted) % len(like)]], seconds_per_lost_byte=0.0)
         else:
             cost = own or Cost(0.0, GUESSED_SECONDS, round(call.work.prompt_bytes / BYTES_PER_TOKEN), GUESSED_TOKENS)
         # One that was cut off is taken to need at least as long again.
@@ -74,7 +74,7 @@ def _split(seconds: Mapping[Call, float]) -> dict[Call, Cost]:
     for call, alone in seconds.items():
         entry = call.entry
         if entry.fallback_url:
-            alone = max(0.0, entry.ended - entry.arrived - entry.waited)
+            alone = max(0.0, entry.ended - submitted - entry.waited)
         elif entry.wasted_ms:
             alone *= entry.gpu_seconds / (entry.gpu_seconds + entry.wasted_ms / 1000)
         written = min(alone, writing.get(call, pace * entry.output_tokens))

@@ -41,9 +41,10 @@ class _Driver:
         self._rules = Rulebook(settings.rate_limiting)
         self._scheduler = Scheduler(policy_for(settings))
         self._views = self._scheduler.views
-        self._timeline = Timeline(recording.calls[0].entry.arrived)
+        self._timeline = Timeline(recording.calls[0].submitted)
         self._upstream = Upstream(recording, self._timeline, self._tell_loaded)
         self._visits = Visits(settings)
+        self._links_after = recording.chains.for_one_replay()
         self._abandoned = AbandonedPlaces()
         self._open: dict[TicketId, Visit] = {}
         self._stoppages: list[Stoppage] = []  # that are going on
@@ -58,8 +59,8 @@ class _Driver:
         for stoppage in self._recording.stoppages:
             timeline.at(stoppage.start, partial(self._set_stoppage, stoppage, True))
             timeline.at(max(stoppage.start, stoppage.end), partial(self._set_stoppage, stoppage, False))
-        for call in self._recording.unprompted:
-            timeline.at(call.entry.arrived, partial(self._arrive, call))
+        for call in self._recording.chains.unprompted:
+            timeline.at(call.submitted, partial(self._arrive, call))
         deadline = inf
         while timeline.advance(deadline if self._open else inf):
             while self._has_news or deadline <= timeline.now:
@@ -194,7 +195,7 @@ class _Driver:
     def _record(self, call: Call, outcome: str, wait: float | None) -> None:
         ended = self._timeline.unix_time
         self._endings[call] = Ending(str(outcome), wait, ended)
-        for link in self._recording.links_after.get(call, ()):
+        for link in self._links_after(call):
             self._timeline.at(link.arrival(ended), partial(self._arrive, link.call))
         if self._on_progress:
             self._on_progress(len(self._endings))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from sidecar.core.request import Runner
 from sidecar.replay.calls import Call, calls_of
-from sidecar.replay.chains import links_of
+from sidecar.replay.chains import Chains
 from sidecar.replay.costs import Costs
 from sidecar.replay.grouping import grouped
 from sidecar.replay.loads import Loads
@@ -18,10 +18,7 @@ class Recording:
     def __init__(self, entries: Iterable[Entry], spans: list[Span]) -> None:
         """There must be at least one entry."""
         self.calls = calls = calls_of(entries)
-        links = links_of(calls)
-        followers = {link.call for link in links}
-        self.links_after = grouped(links, lambda link: link.after)
-        self.unprompted = [call for call in calls if call not in followers]  # they come at their recorded times
+        self.chains = Chains(calls)
         self.stoppages = stoppages_of(spans, calls)
         self.upstream_stops_reading = bool(calls[-1].entry.upstream_stops_reading)
 

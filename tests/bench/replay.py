@@ -65,8 +65,14 @@ def record_simulated(mix, sections, flags, folder):
     return run(play())
 
 
+def pace(recording):
+    """Two recordings can be compared only if the machine was as fast for both."""
+    entries = [call.entry for call in recording.calls if call.entry.output_ms and call.entry.output_tokens]
+    return f"{sum(e.output_ms for e in entries) / sum(e.output_tokens for e in entries):.0f} ms a token"
+
+
 def compare(title, real, replayed, misses):
-    print(f"\n{title} (load average {os.getloadavg()[0]:.1f})")
+    print(f"\n{title} (load average now {os.getloadavg()[0]:.1f})")
     print("| Caller | Requests | Median | replayed | p95 | replayed | Refused | replayed |")
     for caller, was in sorted(real.items()):
         now = replayed[caller]
@@ -81,18 +87,22 @@ def accuracy(flags, folder):
     seed, simulated = flags.seed, flags.simulated
     print(f"Seed {seed}, on {'the simulator' if simulated else 'a real Ollama'}. Waits are in seconds.")
     record = record_simulated if simulated else record_really
-    settings = (lambda given: settings_with(**replays.KEYLESS, **given)) if simulated else lambda given: parse(json.dumps(given).encode())
+    settings = (
+        (lambda given: settings_with(**replays.KEYLESS, **given))
+        if simulated
+        else lambda given: parse(json.dumps(given).encode())
+    )
     misses = {"The same configuration": [], "What if": []}
     for name, mix in MIXES.items():
         if flags.only not in name:
             continue
         first = record(mix, mix.sections, flags, folder / f"{name} {seed}")
         again = replays.figures(first, settings(mix.sections))
-        compare(name, replays.figures(first), again, misses["The same configuration"])
+        compare(f"{name}, at {pace(first)}", replays.figures(first), again, misses["The same configuration"])
         if flags.what_if and mix.other_sections is not None:
             other = settings(mix.other_sections)
             second = record(mix, mix.other_sections, flags, folder / f"{name} {seed} other")
-            title = f"{name}, under {json.dumps(mix.other_sections)}"
+            title = f"{name}, under {json.dumps(mix.other_sections)}, at {pace(second)}"
             real = replays.figures(second)
             compare(title, real, replays.figures(second, other), misses["The same configuration"])
             compare(f"{title}: what if, from the first", real, replays.figures(first, other), misses["What if"])
@@ -106,7 +116,9 @@ def busy_hours(seed, hours=3):
     """Six people, two agents and a batch, which keep a simulated GPU busy and never let its queue empty."""
 
     async def play():
-        world = World(Profile(output_rate=90, handling_seconds=0.05, continues=True, default_context=20_480), **replays.KEYLESS)
+        world = World(
+            Profile(output_rate=90, handling_seconds=0.05, continues=True, default_context=20_480), **replays.KEYLESS
+        )
         roles = [(team_day.person, f"person{n}") for n in range(6)] + [(team_day.agent, f"agent{n}") for n in range(2)]
         roles += [(team_day.batch_worker, f"worker{n}") for n in range(8)]
         tasks = [asyncio.create_task(role(world, name, random.Random(f"{seed}{name}"))) for role, name in roles]

@@ -65,6 +65,7 @@ def entry_of(record: Record, queue: QueueRecord, clock_ahead: float, prompts: Re
         output_ms=_output_ms(queue),
         wasted_ms=round(ticket.wasted_seconds * 1000),
         upstream_stops_reading=queue.upstream_stops_reading,
+        ticket=queue.ticket_id,
     )
 
 

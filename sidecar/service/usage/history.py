@@ -60,6 +60,7 @@ class Entry(NamedTuple):
     output_ms: int | None = None  # spent generating, if that could be told apart
     wasted_ms: int = 0  # GPU time that is not in `gpu_seconds`
     upstream_stops_reading: bool = False
+    ticket: int = 0  # its number, which counts up until a restart
 
     @property
     def wait(self) -> Wait:
