@@ -13,6 +13,8 @@ from sidecar.replay.recording import Recording
 from sidecar.replay.slots import PromptCache, Slots
 from sidecar.replay.timeline import Timeline, Timer
 
+POLL_SECONDS = 0.01  # the scheduler has acted on a request's end before it sees what that did to the models
+
 
 class Job(Struct, eq=False):
     """One attempt. Its amounts are seconds of work with nothing beside it."""
@@ -94,6 +96,7 @@ class Upstream:
     def let_expire(self, weights: str) -> None:
         if weights in self.loaded and self.loaded[weights].is_idle:
             self._unload(weights)
+            self._tell_loaded()
 
     # Slots
 
@@ -178,7 +181,7 @@ class Upstream:
         model.is_ready = False
         seconds = self._loads.seconds_for(job.call, job.runner.weights)
         model.timer = self._timeline.after(seconds, partial(self._end_load, model))
-        self._tell_loaded()
+        self._timeline.after(POLL_SECONDS, self._tell_loaded)
 
     def _end_load(self, model: _Model) -> None:
         model.is_ready = True
@@ -195,4 +198,4 @@ class Upstream:
     def _unload(self, weights: str) -> None:
         self._tell_loaded()  # the scheduler takes a load to have begun when it last saw the model that was in its way
         del self.loaded[weights]
-        self._tell_loaded()
+        self._timeline.after(POLL_SECONDS, self._tell_loaded)
