@@ -89,7 +89,8 @@ def _in_force() -> _Configuration:
         _, status = local.connect(None, 0)
     if status:
         file = Path(status["config"]) if status.get("config") else None
-        return _Configuration(_load(file), f"{file or 'the defaults'}, as the running sidecar has")
+        origin = f"{file}, which the running sidecar reads" if file else "the defaults, on which the sidecar runs"
+        return _Configuration(_load(file), origin)
     if paths.CONFIG.exists():
         return _Configuration(_load(paths.CONFIG), f"{paths.CONFIG}, the installed file")
     return _Configuration(Settings(), "the defaults, since no sidecar answers and no file is installed")

@@ -41,6 +41,7 @@ class Call(Struct, eq=False):
     submitted: float
     finished: float  # so its client could send the next
     patience: float  # the seconds after which its client gave up, or somebody ended it
+    was_overtaken: bool = False  # inside the upstream, where requests that come together race for the slots
 
     @property
     def asked_model(self) -> str:

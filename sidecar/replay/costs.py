@@ -74,7 +74,7 @@ def _split(seconds: Mapping[Call, float]) -> dict[Call, Cost]:
     for call, alone in seconds.items():
         entry = call.entry
         if entry.fallback_url:
-            alone = max(0.0, entry.ended - submitted - entry.waited)
+            alone = max(0.0, entry.ended - entry.arrived - entry.waited)
         elif entry.wasted_ms:
             alone *= entry.gpu_seconds / (entry.gpu_seconds + entry.wasted_ms / 1000)
         written = min(alone, writing.get(call, pace * entry.output_tokens))

@@ -79,6 +79,7 @@ def _fit_runs(calls: list[Call], number: int) -> None:
         start, end = call.runs[index]
         freed = free_since.pop(max(0, bisect_right(free_since, start) - 1))
         call.runs[index] = max(start, freed), end
+        call.was_overtaken |= freed - start > end - freed
         free_since.append(end)
 
 

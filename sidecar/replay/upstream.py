@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
 from msgspec import Struct
 
@@ -13,6 +14,7 @@ from sidecar.replay.recording import Recording
 from sidecar.replay.slots import PromptCache, Slots
 from sidecar.replay.timeline import Timeline, Timer
 
+RACE_SECONDS = 1.0  # requests that are sent closer together than this may get their slots in any order
 POLL_SECONDS = 0.01  # the scheduler has acted on a request's end before it sees what that did to the models
 
 
@@ -58,6 +60,15 @@ class _Model:
     @property
     def is_idle(self) -> bool:
         return not self.running and not self.waiting
+
+    def next_job(self) -> Job:
+        """The first that came, unless it lost its race when it was recorded."""
+        job = self.waiting[0]
+        if job.call.was_overtaken:
+            rivals = [other for other in self.waiting if other.sent < job.sent + RACE_SECONDS]
+            job = min(rivals, key=lambda other: other.call.runs[-1][0] if other.call.runs else inf)
+        self.waiting.remove(job)
+        return job
 
 
 class Upstream:
@@ -119,7 +130,7 @@ class Upstream:
 
     def _go_on(self, model: _Model) -> None:
         while model.is_ready and model.waiting and len(model.running) < model.slots.number:
-            self._give_slot(model, model.waiting.popleft())
+            self._give_slot(model, model.next_job())
         if model.timer and (model.is_ready or model.is_idle):
             model.timer.cancel()
         if model.running:

@@ -18,29 +18,24 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sidecar.config.load import parse
-from sidecar.replay.recording import Recording
 from sidecar.simulation.engine import Profile
-from sidecar.simulation.ollama import EMBEDDER
 from tests.support import continuing_models, history, replays, team_day
 from tests.support.mixes import MIXES
 from tests.support.process import COMMAND, Sidecar
 from tests.support.real_ollama import RealOllama
 from tests.support.virtual import run
-from tests.support.world import World, settings_with
+from tests.support.world import World
 
 WEEK = 7 * 86_400
-
-
-async def play_on(client, mix, flags):
-    if not flags.cold:
-        await client.warm_up()
-    await mix.play(client, flags.seed, flags.rounds)
 
 
 def record_really(mix, sections, flags, folder):
     async def play(ollama):
         async with Sidecar(folder, json.dumps(sections), ollama.url) as sidecar:
-            await play_on(replays.RealClient(sidecar), mix, flags)
+            client = replays.RealClient(sidecar)
+            if not flags.cold:
+                await client.warm_up()
+            await mix.play(client, flags.seed, flags.rounds)
             sidecar.process.terminate()  # which writes the last rows
             await sidecar.process.wait()
 
@@ -53,16 +48,7 @@ def record_really(mix, sections, flags, folder):
 
 
 def record_simulated(mix, sections, flags, folder):
-    async def play():
-        profile = Profile(300, load_seconds=1.5, handling_seconds=0.05, continues=True, small_models=(EMBEDDER,))
-        profile.parallel = mix.slots
-        world = World(profile, **replays.KEYLESS, **sections)
-        world.gpu.tokens_in_a_chunk = 1
-        await play_on(replays.SimulatedClient(world), mix, flags)
-        await asyncio.sleep(1)
-        return Recording(replays.entries_of(world), [])
-
-    return run(play())
+    return replays.simulated(mix, sections, flags.seed, flags.rounds, flags.cold)
 
 
 def pace(recording):
@@ -87,11 +73,7 @@ def accuracy(flags, folder):
     seed, simulated = flags.seed, flags.simulated
     print(f"Seed {seed}, on {'the simulator' if simulated else 'a real Ollama'}. Waits are in seconds.")
     record = record_simulated if simulated else record_really
-    settings = (
-        (lambda given: settings_with(**replays.KEYLESS, **given))
-        if simulated
-        else lambda given: parse(json.dumps(given).encode())
-    )
+    settings = replays.keyless if simulated else lambda sections: parse(json.dumps(sections).encode())
     misses = {"The same configuration": [], "What if": []}
     for name, mix in MIXES.items():
         if flags.only not in name:

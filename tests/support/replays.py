@@ -12,12 +12,16 @@ from sidecar.service.usage import events, history
 from sidecar.service.usage.entries import entry_of
 from sidecar.service.usage.file import UsageFile
 from sidecar.service.usage.recent_prompts import RecentPrompts
+from sidecar.simulation.engine import Profile
 from sidecar.simulation.ollama import EMBEDDER as SIMULATED_EMBEDDER
 from tests.support.continuing_models import PLAIN, QUANTIZED
 from tests.support.process import until, user
 from tests.support.real_ollama import EMBEDDER
+from tests.support.virtual import run
+from tests.support.world import World, settings_with
 
 KEYLESS = {"auth": {}, "server": {"allowedHosts": ["sidecar"]}}  # for a World, whose keys all have one name
+ORIGIN = 1.8e9  # the Unix time at which virtual time begins
 WARM_UP = "warm-up"
 TOLERANCE = 0.25
 LEAST_SECONDS = 0.05  # what Ollama spends on handling a request. A smaller difference is none.
@@ -41,7 +45,29 @@ def read_recording(path):
         return Recording(history.since(file.db, 0), events.overlapping(file.db, 0, time.time()))
 
 
-def entries_of(world, origin=1.8e9):
+def keyless(sections):
+    return settings_with(**KEYLESS, **sections)
+
+
+def simulated(mix, sections, seed, rounds=1, is_cold=False):
+    """The mix's recording, on a simulated Ollama that is about as fast as the real one with its small models."""
+
+    async def play():
+        speeds = {"prompt_rate": 300, "load_seconds": 1.5, "handling_seconds": 0.05}
+        profile = Profile(**speeds, parallel=mix.slots, continues=True, small_models=(SIMULATED_EMBEDDER,))
+        world = World(profile, **KEYLESS, **sections)
+        world.gpu.tokens_in_a_chunk = 1
+        client = SimulatedClient(world)
+        if not is_cold:
+            await client.warm_up()
+        await mix.play(client, seed, rounds)
+        await asyncio.sleep(1)
+        return Recording(entries_of(world), [])
+
+    return run(play())
+
+
+def entries_of(world, origin=ORIGIN):
     records = sorted((result.record for result in world.results), key=lambda record: record.began + record.seconds)
     prompts = RecentPrompts()
     return [entry_of(record, record.queue, origin, prompts) for record in records if record.queue]
