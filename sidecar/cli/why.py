@@ -101,8 +101,14 @@ def _run_of(entry: Entry) -> Iterator[str]:
 
 
 def _about_time(db: sqlite3.Connection, at: float) -> Iterator[str]:
+    if at > time.time():
+        raise Failure(f"--at: the time {_on_day(at)} is still to come", 2)
+    first = history.first_arrival(db)
+    if first is None or at + AROUND_SECONDS < first:
+        yield f"Nothing was recorded by then{f'; the history begins {_on_day(first)}' if first else ''}."
+        return
     start = at - AROUND_SECONDS
-    end = min(at + AROUND_SECONDS, max(at, time.time()))
+    end = min(at + AROUND_SECONDS, time.time())
     around = history.overlapping(db, start, end, MOST_READ)
     present = history.overlapping(db, at, at, MOST_READ)
     running = [entry for entry in present if any(began <= at < ended for began, ended in entry.stretches)]
@@ -159,7 +165,7 @@ def _event(span: Span) -> str:
 
 def _listed(parts: Sequence[str]) -> str:
     if len(parts) > MOST_NAMED + 1:
-        parts = [*parts[:MOST_NAMED], f"{len(parts) - MOST_NAMED:,} more"]
+        parts = [*parts[:MOST_NAMED], f"so on for {len(parts) - MOST_NAMED:,} more callers"]
     return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else "".join(parts)
 
 

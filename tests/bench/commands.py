@@ -26,8 +26,9 @@ from sidecar.service import state_folder
 from sidecar.service.admin import urls
 from sidecar.service.connections import raise_file_limit
 from sidecar.service.usage.file import Row, UsageFile
+from sidecar.service.usage.history import MOST_ROWS
 from sidecar.simulation.engine import Profile
-from tests.support.history import of_rows
+from tests.support import history
 from tests.support.process import COMMAND, Sidecar, bearer, chat, key_entry, until, user
 from tests.support.upstream import ScriptedOllama
 
@@ -134,12 +135,25 @@ async def a_year_of_usage(folder):
 
     rows = (Row(day, f"user{n}", "qwen3:32b", *figures()) for day in days for n in range(USAGE_CALLERS))
     with closing((file := UsageFile(folder / state_folder.USAGE, writable=True)).db):
-        file.write(of_rows(rows), days[-1], {})
+        file.write(history.of_rows(rows), days[-1], {})
     heading(f"usage, {DAYS} days of {USAGE_CALLERS:,} callers")
     env = {"STATE_DIRECTORY": str(folder)}
     for flags in ([], ["--json"], ["--csv"]):
         await measure(" ".join(("usage", *flags)), partial(run, env, "usage", "--since", days[0], *flags))
     await measure("usage, the last 30 days", partial(run, env, "usage"))
+
+
+async def a_million_requests(folder):
+    entries = history.random_entries(MOST_ROWS, days=60)
+    history.write(folder / state_folder.USAGE, entries)
+    with closing(UsageFile(folder / state_folder.USAGE, writable=False)) as file:
+        ids = file.db.execute("SELECT id FROM requests WHERE waited_for NOT NULL AND rowid % 9973 = 0").fetchall()
+    heading(f"{MOST_ROWS:,} requests in 60 days, {(folder / state_folder.USAGE).stat().st_size >> 20} MB")
+    env, random = {"STATE_DIRECTORY": str(folder)}, Random(1)
+    for by in ("caller", "model", "day", "hour"):
+        await measure(f"usage --by {by}", partial(run, env, "usage", "--by", by, "--since", "60d"))
+    await measure("why ID", lambda: run(env, "why", *random.choice(ids)))
+    await measure("why --at", lambda: run(env, "why", "--at", f"{random.randrange(1, 60)}d 15:00"))
 
 
 def config(generation):
@@ -225,6 +239,8 @@ async def main():
             await under_load(Path(name), ollama)
             await starts(Path(name), ollama)
         await a_year_of_usage(Path(name))
+    with TemporaryDirectory() as name:
+        await a_million_requests(Path(name))
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@ import io
 import json
 import re
 from contextlib import closing
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 
 import pytest
 from rich.cells import cell_len
 
 from sidecar.service.usage.file import Row, UsageFile
-from tests.support.history import of_rows
+from tests.support.history import entry, of_rows, write
 from tests.support.process import chat, command, until, user
 
 TODAY = date.today()
@@ -91,3 +91,38 @@ async def test_errors_name_their_cause(tmp_path):
     assert code == 1
     assert f"{path} cannot be read" in err
     assert path.read_bytes() == damaged
+
+
+@pytest.fixture
+def two_days(tmp_path):
+    nine = datetime.fromisoformat(f"{day(1)} 09:00").timestamp()
+    alice = [entry(nine + 60 * n, wait=n + 1, seconds=18) for n in range(20)]
+    batch = [entry(nine - 86_400 + 3600 * n + 1, seconds=1800, caller="=张伟\x1b", model="m") for n in range(3)]
+    write(tmp_path / "usage.sqlite3", batch + alice)
+    return tmp_path
+
+
+async def test_totals_have_the_median_and_p95_wait_and_how_busy_the_gpu_was(two_days):
+    async def totals(by, since="7d"):
+        return json.loads((await usage(two_days, "--by", by, "--since", since, "--json"))[1])
+
+    batch, alice = await totals("caller")
+    assert (batch["caller"], batch["gpuSeconds"], batch["p95Wait"]) == ("=张伟\x1b", 5400, 0)
+    assert [alice["requests"], alice["medianWait"], alice["p95Wait"]] == pytest.approx([20, 10, 19], rel=0.025)
+    assert [row["model"] for row in await totals("model")] == ["m", "qwen3:32b"]
+    assert [row["caller"] for row in await totals("caller", "yesterday")] == ["alice"]
+    days = {row["day"]: row["busy"] for row in await totals("day")}
+    assert days == pytest.approx({day(2): 5400 / 86_400, day(1): 360 / 86_400}, rel=0.05)
+    (hour,) = await totals("hour", "yesterday")
+    assert hour["hour"] == "09:00"
+    assert 0.05 <= hour["busy"] <= 0.1  # of yesterday's hour, and of as much of today's as has passed
+
+
+async def test_totals_are_text_in_the_table_and_in_csv(two_days):
+    head, *lines = (await usage(two_days, "--by", "caller"))[1].split("\n\n")[0].splitlines()
+    assert re.split(r"\s\s+", head)[-4:] == ["GPU TIME", "BUSY", "MEDIAN WAIT", "P95 WAIT"]
+    assert [line.split()[:2] for line in lines] == [[r"=张伟\x1b", "3"], ["alice", "20"], ["total", "23"]]
+    assert len({cell_len(line) for line in (head, *lines)}) == 1
+    rows = list(csv.DictReader(io.StringIO((await usage(two_days, "--by", "caller", "--csv"))[1])))
+    assert [row["caller"] for row in rows] == [r"'=张伟\x1b", "alice"]
+    assert "Nothing was used" in (await usage(two_days, "--by", "hour", "--since", "today"))[1]

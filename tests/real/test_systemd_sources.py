@@ -1,7 +1,5 @@
 """What `install` can start from: the last release, a clone with the valkey extra, and pipx. The steps run in order."""
 
-import subprocess
-
 import pytest
 
 from tests.support import needs
@@ -9,7 +7,6 @@ from tests.support.machine import CLONE, DRY_RUN, INSTALL, SOURCES, as_alice, bo
 
 pytestmark = pytest.mark.xdist_group("systemd")
 
-RELEASE = "0683492"  # 0.1.0
 PACKAGES = "/opt/ollama-sidecar/build-*/packages"
 
 
@@ -20,10 +17,8 @@ def machine():
 
 
 def test_the_last_release_is_upgraded_by_its_documented_line_and_ollama_stays_up(machine):
-    release = subprocess.run(["git", "archive", RELEASE, *SOURCES.split()], cwd=needs.ROOT, capture_output=True)
-    if release.returncode:
-        pytest.skip("needs a clone with the whole history")
-    machine.run(f"cd {CLONE}; rm -r {SOURCES}; tar x; chown -R alice: .", release.stdout.decode())
+    release = needs.last_release(*SOURCES.split())
+    machine.run(f"cd {CLONE}; rm -r {SOURCES}; tar x; chown -R alice: .", release.decode())
     machine.run(f"{DRY_RUN}; {INSTALL}")
     assert machine.chat("bob")["done"]
     ollama = machine.show("MainPID", "ollama")

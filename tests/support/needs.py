@@ -3,12 +3,14 @@
 import os
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ollama-sidecar-tests"
+LAST_RELEASE = "0683492"  # 0.1.0
 
 
 def missing(what):
@@ -18,6 +20,12 @@ def missing(what):
 def program(name):
     path = os.pathsep.join((os.environ["PATH"], "/usr/sbin"))
     return shutil.which(name, path=path) or missing(f"`{name}` on PATH")
+
+
+def last_release(*paths):
+    """Its files, as a tar archive."""
+    archive = subprocess.run([program("git"), "archive", LAST_RELEASE, *paths], cwd=ROOT, capture_output=True)
+    return archive.stdout or pytest.skip("needs a clone with the whole history")
 
 
 def free_port():

@@ -78,6 +78,14 @@ def overlapping(db: sqlite3.Connection, start: float, end: float, most: int) -> 
     return list(map(Entry._make, db.execute(query, (start, end, most))))
 
 
+def first_arrival(db: sqlite3.Connection) -> float | None:
+    first: float | None
+    (first,) = db.execute(
+        "SELECT min(arrived) FROM (SELECT arrived FROM requests ORDER BY ended LIMIT 1000)"
+    ).fetchone()
+    return first
+
+
 def count_since(db: sqlite3.Connection, start: float) -> int:
     return int(db.execute("SELECT count(*) FROM requests WHERE ended >= ?1 AND arrived >= ?1", (start,)).fetchone()[0])
 
