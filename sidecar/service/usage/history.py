@@ -79,11 +79,8 @@ def overlapping(db: sqlite3.Connection, start: float, end: float, most: int) -> 
 
 
 def first_arrival(db: sqlite3.Connection) -> float | None:
-    first: float | None
-    (first,) = db.execute(
-        "SELECT min(arrived) FROM (SELECT arrived FROM requests ORDER BY ended LIMIT 1000)"
-    ).fetchone()
-    return first
+    earliest = db.execute("SELECT arrived FROM requests ORDER BY ended LIMIT 1000")
+    return min((float(arrived) for (arrived,) in earliest), default=None)
 
 
 def count_since(db: sqlite3.Connection, start: float) -> int:
