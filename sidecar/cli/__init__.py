@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from sidecar import __version__
+from sidecar.cli.examples import ParserWithExamples
 
 _CALLER = "a name as `status` shows it, or a pattern such as 'night*'"
 _SINCE = "the first day, such as 7d, yesterday, today or 2027-01-31"
@@ -21,7 +22,7 @@ class Failure(Exception):
 
 
 def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(prog="ollama-sidecar", description="A fair queue in front of Ollama.")
+    root = ParserWithExamples(prog="ollama-sidecar", description="A fair queue in front of Ollama.")
     root.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 

@@ -4,6 +4,7 @@ import secrets
 from argparse import Namespace
 
 from sidecar.cli import Failure
+from sidecar.cli.invocation import PROGRAM_AS_RUN
 from sidecar.config import values
 from sidecar.config.key_editor import entry_for
 from sidecar.config.settings import Key
@@ -13,7 +14,7 @@ from sidecar.protocol.text import digest
 def run(arguments: Namespace) -> None:
     secret, key = new_key(arguments.name)
     print(f"The key for {key.name}. It is stored nowhere, so pass it on now:\n\n  {secret}\n")
-    print("Add this at the end of the configuration; `ollama-sidecar keys add` would do that for you.")
+    print(f"Add this at the end of the configuration; `{PROGRAM_AS_RUN} keys add NAME` would do that for you.")
     print("Once any key is listed every caller needs one, unless auth.required is false.\n")
     print(f"auth:\n  keys:\n    - {entry_for(key)}")
 

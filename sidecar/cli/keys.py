@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from sidecar.cli import Failure, local, text
 from sidecar.cli.installer import paths
+from sidecar.cli.invocation import PROGRAM_AS_RUN
 from sidecar.cli.keygen import new_key
 from sidecar.config import values
 from sidecar.config.key_editor import with_keys
@@ -78,7 +79,7 @@ def _add(path: Path, settings: Settings, arguments: Namespace) -> None:
     _write(path, (*others, key))
     print(f"The key for {key.name}. It is stored nowhere, so pass it on now:\n\n  {secret}\n")
     if namesakes:
-        revoke = f"ollama-sidecar keys revoke {shlex.quote(key.name)} --keep-newest"
+        revoke = f"{PROGRAM_AS_RUN} keys revoke {shlex.quote(key.name)} --keep-newest"
         print(f"The older key of that name goes on working until `{revoke}`.")
     if settings.auth.required and not settings.auth.keys:
         print(f"From now on every caller needs a key. To serve the others meanwhile, {_how_to_make_optional(path)}")
@@ -116,7 +117,7 @@ def _parsed(flag: str, parser: Callable[[str], T], typed: str) -> T:
 def _revoke(path: Path, settings: Settings, arguments: Namespace) -> None:
     named = [key for key in settings.auth.by_digest.values() if key.name == arguments.name and key != NOBODY]
     if not named:
-        raise Failure("no key has that name; `ollama-sidecar keys list` shows the names")
+        raise Failure(f"no key has that name; `{PROGRAM_AS_RUN} keys list` shows the names")
     revoked = named[:-1] if arguments.keep_newest else named
     kept = tuple(key for key in settings.auth.keys if key not in revoked)
     _write(path, kept or (NOBODY,))

@@ -6,6 +6,7 @@ import time
 from argparse import Namespace
 
 from sidecar.cli import Failure, local
+from sidecar.cli.invocation import PROGRAM_AS_RUN
 from sidecar.cli.text import counted, duration, whom
 from sidecar.protocol.text import Json, escaped
 from sidecar.service.admin import urls
@@ -19,7 +20,7 @@ def run(arguments: Namespace) -> None:
     length = {} if arguments.length is None else {"for": arguments.length}
     answer = service.act("PUT", urls.PAUSES, {"caller": caller} | length)
     pause = _pause_of(caller, answer)
-    undo = f"`ollama-sidecar resume {'--all' if caller == '*' else escaped(shlex.quote(caller))}`"
+    undo = f"`{PROGRAM_AS_RUN} resume {'--all' if caller == '*' else escaped(shlex.quote(caller))}`"
     until = (
         f"until {undo}" if pause["secondsLeft"] is None else f"for {duration(pause['secondsLeft'])}, or until {undo}"
     )

@@ -10,6 +10,7 @@ from math import inf
 from operator import attrgetter
 
 from sidecar.cli import Failure, recorded
+from sidecar.cli.invocation import PROGRAM_AS_RUN
 from sidecar.cli.text import console, counted, duration, whom
 from sidecar.protocol.text import escaped
 from sidecar.service.usage import events, history
@@ -47,7 +48,7 @@ def _about_request(db: sqlite3.Connection, typed_id: str) -> Iterator[str]:
     found = history.with_id(db, id, 2)
     if not found:
         raise Failure(
-            f"no request that has ended has the id {id}. If it still waits or runs, see `ollama-sidecar status`. "
+            f"no request that has ended has the id {id}. If it still waits or runs, see `{PROGRAM_AS_RUN} status`. "
             f"Only requests that reach the queue are recorded, and for {history.DAYS_KEPT} days."
         )
     entry = found[0]
@@ -124,7 +125,7 @@ def _about_time(db: sqlite3.Connection, at: float) -> Iterator[str]:
     yield from _use_of_gpu(f"From {_clock(start)} to {_clock(end)}", around, start, end)
     yield from _longest_waits(around)
     if end > time.time() - AROUND_SECONDS:
-        yield "Requests that have not ended yet are left out; `ollama-sidecar status` shows them."
+        yield f"Requests that have not ended yet are left out; `{PROGRAM_AS_RUN} status` shows them."
 
 
 def _use_of_gpu(when: str, entries: list[Entry], start: float, end: float) -> Iterator[str]:
@@ -148,7 +149,7 @@ def _longest_waits(entries: list[Entry]) -> Iterator[str]:
     ranked = sorted(worst.values(), key=attrgetter("waited"), reverse=True)
     if ranked:
         parts = [f"{duration(entry.waited)} for {entry.caller} (request {entry.id})" for entry in ranked]
-        yield f"The longest waits were {_listed(parts)}. `ollama-sidecar why ID` explains one."
+        yield f"The longest waits were {_listed(parts)}. `{PROGRAM_AS_RUN} why ID` explains one."
 
 
 def _event(span: Span) -> str:

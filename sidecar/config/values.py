@@ -165,9 +165,7 @@ store_url = _matching(
 
 
 def digest(text: str) -> str:
-    return _matching(r"[0-9a-f]{64}", "the 64 hex digits of a key's digest, as `ollama-sidecar keys add` writes them")(
-        text.lower()
-    )
+    return _matching(r"[0-9a-f]{64}", "the 64 hex digits of a key's digest, as `keys add` writes them")(text.lower())
 
 
 def limit_key(text: str) -> str:

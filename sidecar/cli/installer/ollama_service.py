@@ -13,6 +13,7 @@ from typing import NamedTuple
 from sidecar.cli import Failure
 from sidecar.cli.installer.paths import OLLAMA, OLLAMA_ADDRESS
 from sidecar.cli.installer.plan import output
+from sidecar.cli.invocation import PROGRAM
 from sidecar.config import values
 from sidecar.config.values import Address
 
@@ -46,7 +47,7 @@ def runs_as_written(unit: str) -> bool:
 
 def find() -> Ollama:
     if (load := _state(OLLAMA, "LoadState")) != "loaded":
-        raise Failure(f"systemd has no usable {OLLAMA} ({load}); for any other Ollama, use `ollama-sidecar serve`")
+        raise Failure(f"systemd has no usable {OLLAMA} ({load}); for any other Ollama, use `{PROGRAM} serve`")
     if _state(OLLAMA, "NeedDaemonReload") == "yes":
         raise Failure(f"{OLLAMA} has changed on disk; run `sudo systemctl daemon-reload`, and then this again")
     environment = _environment()

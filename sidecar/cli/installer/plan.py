@@ -10,6 +10,7 @@ from textwrap import indent
 from typing import NamedTuple
 
 from sidecar.cli import Failure
+from sidecar.cli.invocation import PROGRAM
 
 
 class Change(NamedTuple):
@@ -89,7 +90,7 @@ def output(*command: str) -> str:
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except FileNotFoundError:
-        raise Failure(f"{command[0]} was not found; without systemd, use `ollama-sidecar serve`") from None
+        raise Failure(f"{command[0]} was not found; without systemd, use `{PROGRAM} serve`") from None
     if result.returncode:
         raise Failure(f"`{' '.join(command)}` failed: {result.stderr.strip()}")
     return result.stdout

@@ -38,7 +38,7 @@ class Access:
 
     async def check(self, exchange: Exchange) -> None:
         if self.is_closed:
-            message = "the sidecar's configuration has a fault; `ollama-sidecar status` on the server names it"
+            message = "the sidecar's configuration has a fault; `sudo ollama-sidecar status` on the server names it"
             raise Refusal(503, Outcome.INTERNAL_ERROR, message, 30.0)
         headers = exchange.http.headers
         if has_passed(headers, self._upstream.via):
