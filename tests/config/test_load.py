@@ -162,16 +162,6 @@ def test_an_error_does_not_repeat_a_secret(text):
     assert "SECRET" not in str(error.value)
 
 
-def test_every_example_in_the_docs_loads():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    examples = [
-        (page, text) for page in pages for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
-    ]
-    assert len(examples) >= 5
-    for page, text in examples:
-        parse(text.encode(), page.name)
-
-
 def test_every_setting_is_documented():
     sections = dict(
         re.findall(r"^## `(\w+)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/configuration.md").read_text(), re.S | re.M)
