@@ -5,6 +5,7 @@ from textwrap import dedent
 
 import pytest
 
+from sidecar.config.consistency import points_at_itself
 from sidecar.config.load import ConfigError, all_settings, parse
 from tests.support.needs import ROOT
 
@@ -22,6 +23,12 @@ def configurations(text):
         for language, block in blocks
         if language == "yaml" or SECTIONS & set(re.findall(r"^(\w+):(?: *$| [\[{])", block, re.MULTILINE))
     ]
+
+
+def check(configuration):
+    """As `serve` and `check` do. Parsing alone lets through a sidecar that would call itself."""
+    if points_at_itself(parse(configuration.encode())):
+        raise ConfigError("the sidecar is pointed at itself")
 
 
 def anchors(page):
@@ -43,7 +50,7 @@ def broken_links(page):
 @each_page
 def test_every_configuration_loads(page):
     for configuration in configurations(page.read_text()):
-        parse(configuration.encode(), page.name)
+        check(configuration)
 
 
 @each_page
@@ -56,14 +63,15 @@ def test_no_block_is_overlooked(page):
     [
         "```yaml\nqueue: {slot: 1}\n```",
         "```yaml\nqeueu: {slots: 1}\n```",
+        "```yaml\nserver: {listen: 0.0.0.0:11434}\n```",
         "```yml\nqueue:\n  slot: 1\n```",
         "1. In a list:\n\n   ```\n   queue:\n     slot: 1\n   ```",
     ],
 )
 def test_a_wrong_configuration_is_noticed(block):
     (configuration,) = configurations(block)
-    with pytest.raises(ConfigError, match="unknown"):
-        parse(configuration.encode())
+    with pytest.raises(ConfigError, match=r"unknown|itself"):
+        check(configuration)
 
 
 @each_page
