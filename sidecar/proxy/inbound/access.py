@@ -63,7 +63,8 @@ class Access:
         name = hosts.host_name(host)
         own_address = exchange.http.get_extra_info("sockname")
         if not own_address or name != own_address[0].removeprefix("::ffff:"):
-            message = f"the host name {printable(name)} is not allowed; add it to server.allowedHosts"
+            variable = "SIDECAR_ALLOWED_HOSTS if that is set"
+            message = f"the host name {printable(name)} is not allowed; add it to server.allowedHosts, or to {variable}"
             raise Refusal(403, Outcome.FORBIDDEN, message)
 
     async def _check_origin(self, exchange: Exchange, origin: str) -> None:
