@@ -70,7 +70,7 @@ def inheritance_of(exchange: Exchange, wait: Wait) -> Inheritance:
     return Inheritance(exchange.id, exchange.began, time.monotonic(), wait._asdict(), exchange.guarded, has_headers)
 
 
-def as_sent(exchange: Exchange) -> tuple[bytes, Body]:
+def as_sent(exchange: Exchange, closes_connection: bool) -> tuple[bytes, Body]:
     """The request's head and body, in HTTP."""
     http = exchange.http
     left_out = (*_FRAMING, b"content-encoding") if exchange.was_decompressed else _FRAMING
@@ -80,5 +80,6 @@ def as_sent(exchange: Exchange) -> tuple[bytes, Body]:
         ),
         *(b"%b: %b" % (name, value) for name, value in http.raw_headers if name.lower() not in left_out),
         b"Content-Length: %d" % len(exchange.body),
+        *([b"Connection: close"] if closes_connection else []),
     ]
     return b"\r\n".join(lines) + b"\r\n\r\n", exchange.body

@@ -31,8 +31,13 @@ class Connection(web.RequestHandler):
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
     ) -> tuple[web.StreamResponse, bool]:
         finished = await super().finish_response(request, resp, start_time)
-        self._is_between_requests = request.content.is_eof()
+        self._is_between_requests = request.content.is_eof() and not self.has_next_request
         return finished
+
+    @property
+    def has_next_request(self) -> bool:
+        """One that came before the last answer was out. aiohttp 3.14 has no public way to tell."""
+        return bool(self._messages)
 
     @property
     def is_idle(self) -> bool:

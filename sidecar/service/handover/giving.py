@@ -60,9 +60,13 @@ def _can_go(exchange: Exchange) -> bool:
 
 
 def _waiting_client(proxy: Proxy, exchange: Exchange) -> Client:
+    """A request that was sent behind this one stays here. A close tells its client to send it again."""
+    connection = exchange.http.protocol
     assert exchange.submission
+    assert isinstance(connection, Connection)
     inheritance = inheritance_of(exchange, proxy.tickets.view(exchange.submission).wait)
-    return Client(exchange.http.get_extra_info("socket").fileno(), inheritance, as_sent(exchange))
+    request = as_sent(exchange, closes_connection=connection.has_next_request)
+    return Client(exchange.http.get_extra_info("socket").fileno(), inheritance, request)
 
 
 def _idle_client(connection: Connection) -> Client:

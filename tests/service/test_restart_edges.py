@@ -1,0 +1,40 @@
+"""Restarts that find a connection in an unusual state."""
+
+import asyncio
+
+from sidecar.simulation import answers
+from tests.service.test_restart import ONE_SLOT, manager, restart_while_blocked, texts
+from tests.support import raw
+from tests.support.process import chat
+
+__all__ = ["manager"]
+
+
+async def rest_of(reader, writer):
+    try:
+        return await asyncio.wait_for(reader.read(), 15)
+    finally:
+        writer.close()
+
+
+async def test_a_request_that_came_on_the_heels_of_an_answered_one_is_handed_over(manager, ollama):
+    old, go = await manager.start(ONE_SLOT), ollama.block()
+    running = asyncio.create_task(manager.post(chat()))
+    await old.reaches(1, 0)
+    client = await raw.send(manager, raw.request(b"", "/", "GET") + raw.request(chat(), Connection="close"))
+    await old.reaches(1, 1)
+    await restart_while_blocked(manager, go, ONE_SLOT)
+    assert answers.text(3).encode() in await rest_of(*client)
+    await running
+
+
+async def test_a_client_that_has_sent_ahead_is_told_by_a_close_to_send_that_again(manager, ollama):
+    old, go = await manager.start(ONE_SLOT), ollama.block()
+    running = asyncio.create_task(manager.post(chat()))
+    await old.reaches(1, 0)
+    client = await raw.send(manager, raw.request(chat(text="first"), Connection="keep-alive") + raw.request(chat()))
+    await old.reaches(1, 1)
+    await restart_while_blocked(manager, go, ONE_SLOT)
+    assert b"Connection: close" in await rest_of(*client)
+    assert texts(ollama)[1:] == ["first"]
+    await running
