@@ -66,6 +66,10 @@ class Connections:
             if self._at_most >= limit:
                 log.warning("refused a connection: too many are open", limit=limit)
                 return _TurnAway()
+        return self.admit()
+
+    def admit(self) -> Connection:
+        """Whatever the limit is."""
         self._at_most += 1
         if not self._arriving:
             self._loop.call_soon(setattr, self, "_arriving", 0)

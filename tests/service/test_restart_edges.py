@@ -38,3 +38,17 @@ async def test_a_client_that_has_sent_ahead_is_told_by_a_close_to_send_that_agai
     assert b"Connection: close" in await rest_of(*client)
     assert texts(ollama)[1:] == ["first"]
     await running
+
+
+async def test_a_lower_limit_on_connections_turns_away_none_that_is_handed_over(manager, ollama):
+    old, go = await manager.start("queue: {slots: 1, keepAliveAfter: 0.1}"), ollama.block()
+    running = asyncio.create_task(manager.post(chat()))
+    await old.reaches(1, 0)
+    clients = [await raw.send(manager, raw.request(chat(stream=True), Connection="close")) for _ in range(3)]
+    for reader, _ in clients:
+        assert b"200" in await reader.readline()
+    await restart_while_blocked(manager, go, "server: {maxConnections: 1}")
+    for rest in [await rest_of(*client) for client in clients]:
+        assert b"HTTP/1.1" not in rest
+        assert rest.endswith(b"0\r\n\r\n")
+    await running

@@ -8,7 +8,7 @@ import structlog
 
 from sidecar.proxy.handler import Proxy
 from sidecar.service import systemd
-from sidecar.service.connections import Connection, Connections
+from sidecar.service.connections import Connections
 from sidecar.service.handover.parcel import Client, unpack
 
 log = structlog.get_logger()
@@ -36,11 +36,10 @@ async def take_over(proxy: Proxy, connections: Connections) -> None:
 async def _connect(client: Client, proxy: Proxy, connections: Connections) -> bool:
     """True if it brings a request."""
     accepted = socket.socket(fileno=client.descriptor)
-    _, connection = await asyncio.get_running_loop().connect_accepted_socket(connections.accept, accepted)
+    _, connection = await asyncio.get_running_loop().connect_accepted_socket(connections.admit, accepted)
     if not client.inheritance:
         return False
-    if isinstance(connection, Connection):  # and not one past the limit
-        proxy.inheritances.expect(connection, client.inheritance)
+    proxy.inheritances.expect(connection, client.inheritance)
     connection.data_received(b"".join(client.request))
     return True
 
