@@ -104,8 +104,7 @@ class OpenExchanges:
             self._tickets.follow_pauses(exchange, submission)
 
     def _refuse_if_no_longer_allowed(self, exchange: Exchange) -> None:
-        is_arriving = exchange.route.runs_model and not exchange.submission
-        if is_arriving or self._is_waiting(exchange):
+        if is_arriving(exchange) or self._is_waiting(exchange):
             is_revoked = exchange.caller.is_revoked(exchange.settings.auth)
             refusal = revoked_key(exchange.http.headers) if is_revoked else forbidden_model(exchange)
             if refusal:
@@ -117,6 +116,10 @@ class OpenExchanges:
         ticket = exchange.submission.ticket
         views = self._driver.views
         return views.is_surely_waiting(ticket) and not views.has_begun(ticket)
+
+
+def is_arriving(exchange: Exchange) -> bool:
+    return exchange.route.runs_model and not exchange.submission
 
 
 def _cancelled() -> Refusal:

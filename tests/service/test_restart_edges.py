@@ -52,3 +52,16 @@ async def test_a_lower_limit_on_connections_turns_away_none_that_is_handed_over(
         assert b"HTTP/1.1" not in rest
         assert rest.endswith(b"0\r\n\r\n")
     await running
+
+
+async def test_a_body_that_is_arriving_when_the_drain_runs_out_is_handed_over(manager):
+    await manager.start("server: {drainTimeout: 0.1}")
+    request = raw.request(chat(), Connection="close", Expect="100-continue")
+    reader, writer = await raw.send(manager, request[:-5])
+    assert b"100" in await reader.readline()
+    await manager.begin_to_stop()
+    await asyncio.sleep(0.5)
+    writer.write(request[-5:])
+    await manager.stop()
+    await manager.start()
+    assert answers.text(3).encode() in await rest_of(reader, writer)

@@ -9,13 +9,14 @@ from sidecar.proxy.drain import POLL_SECONDS
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.handler import Proxy
 from sidecar.proxy.inheritance import as_sent, can_be_inherited, inheritance_of
+from sidecar.proxy.open_exchanges import is_arriving
 from sidecar.service import systemd
 from sidecar.service.connections import Connection, Connections
 from sidecar.service.handover.parcel import Client, pack
 
 log = structlog.get_logger()
 
-LAST_BYTES_SECONDS = 2.0  # for a request whose head is still arriving, and an answer that is still being read
+LAST_BYTES_SECONDS = 2.0  # for a request that is still arriving, and an answer that is still being read
 
 
 async def wait_until_still(proxy: Proxy, connections: Connections) -> None:
@@ -28,7 +29,7 @@ async def wait_until_still(proxy: Proxy, connections: Connections) -> None:
         for connection in others:
             if connection.is_idle and connection.transport:
                 connection.transport.pause_reading()
-        if all(connection.is_idle for connection in others):
+        if all(connection.is_idle for connection in others) and not any(map(is_arriving, proxy.exchanges)):
             return
 
 
