@@ -34,7 +34,7 @@ def listening_sockets() -> list[socket.socket]:
 
 def is_restart(stop_signal: int) -> bool:
     """The unit asks for a signal of its own at a restart. After a stop, systemd would throw away what it has stored."""
-    return stop_signal == signal.SIGINT and holds_socket()
+    return stop_signal == signal.SIGINT and holds_socket() and bool(os.environ.get("NOTIFY_SOCKET"))
 
 
 def store(stored: socket.socket) -> None:

@@ -5,6 +5,7 @@ import asyncio
 from sidecar.simulation import answers
 from tests.service.test_restart import ONE_SLOT, manager, restart_while_blocked, texts
 from tests.support import raw
+from tests.support.manager import Manager
 from tests.support.process import chat
 
 __all__ = ["manager"]
@@ -65,3 +66,17 @@ async def test_a_body_that_is_arriving_when_the_drain_runs_out_is_handed_over(ma
     await manager.stop()
     await manager.start()
     assert answers.text(3).encode() in await rest_of(reader, writer)
+
+
+async def test_with_a_socket_but_no_store_an_interrupt_tells_the_waiting_to_try_again(start, tmp_path, ollama):
+    def start_without_notices(config, env, **options):
+        return start(config, env=env | {"NOTIFY_SOCKET": ""}, **options)
+
+    async with Manager(start_without_notices, tmp_path / "service") as manager:
+        old, go = await manager.start(ONE_SLOT), ollama.block()
+        sent = asyncio.gather(manager.post(chat()), manager.post(chat()))
+        await old.reaches(1, 1)
+        await manager.begin_to_stop()
+        go.set()
+        await manager.stop()
+        assert sorted(response.status for response in await sent) == [200, 503]
