@@ -59,8 +59,9 @@ class Scheduler:
         bill = Bill(id, target, self.views.tokens(request, target))
         ticket = Ticket(id, request, len(self._lifecycle.room), target, bill, now, is_suspended=is_suspended)
         self._tickets[id] = ticket
-        if earned:  # it was let in once, so a bucket may hold it but not refuse it
+        if earned:
             ticket.wait = earned.wait
+        if earned and earned.is_admitted:
             self._lifecycle.admit(ticket, now)
         else:
             self._admit_or_deny(ticket, now)

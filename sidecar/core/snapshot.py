@@ -64,6 +64,7 @@ class Seniority(NamedTuple):
 
     ticket: TicketId  # that no other ticket has now
     wait: Wait = Wait()
+    is_admitted: bool = False  # and it has not left since, so a limit may hold it but not turn it away
 
 
 class DenialReason(Enum):

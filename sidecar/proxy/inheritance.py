@@ -51,7 +51,8 @@ class Inheritances:
             return
         inheritance, ticket = self._expected.pop(exchange.http.protocol)
         wait = Wait(*(inheritance.wait.get(cause, 0.0) for cause in Wait._fields))
-        exchange.seniority = Seniority(ticket, wait.plus(Wait(operator=exchange.began - inheritance.left_at)))
+        restart = Wait(operator=exchange.began - inheritance.left_at)
+        exchange.seniority = Seniority(ticket, wait.plus(restart), is_admitted=True)
         exchange.id = inheritance.id
         exchange.began = inheritance.began
         exchange.guarded = inheritance.guarded

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from sidecar.proxy.abandoned_places import KEPT_SECONDS
+from sidecar.simulation.engine import Profile
 from tests.support.troubles import invariants
 from tests.support.virtual import virtual
 from tests.support.world import World
@@ -69,3 +70,19 @@ async def test_only_the_same_request_of_the_same_caller_gets_the_place_and_only_
     await ask(world, caller, body)
     assert later.done() != keeps_place
     await asyncio.gather(running, later)
+
+
+@pytest.mark.parametrize("limit", [{"requestsPerDay": 1}, {"rate": 0.01, "burst": 1, "whenEmpty": "reject"}])
+@virtual
+async def test_places_that_were_given_up_are_no_way_round_a_limit(limit):
+    """Each is refunded, so any number of them can be gathered one after the other."""
+    world = World(Profile(parallel=4), check=invariants, queue={"slots": 4}, rateLimiting={"global": limit})
+    bodies = [BODY | {"messages": [{"role": "user", "content": "x" * size}]} for size in range(1, 5)]
+    running = [world.send(f"other{index}", 35 * 20) for index in range(4)]
+    await asyncio.sleep(1)
+    for body in bodies:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(ask(world, "alice", body), 0.5)
+        await asyncio.sleep(0.1)
+    await asyncio.gather(*running)
+    assert sorted(await asyncio.gather(*(ask(world, "alice", body) for body in bodies))) == [200, 429, 429, 429]
