@@ -169,7 +169,9 @@ class UsageStore:
     def _report(self, error: Exception) -> None:
         is_expected = isinstance(error, sqlite3.Error | OSError)
         cause = error if is_expected else type(error).__name__
-        problem = f"{self._path} cannot be used ({cause}); free some space, or move the file aside"
+        is_locked = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+        mend = "close the program that is reading it" if is_locked else "free some space, or move the file aside"
+        problem = f"{self._path} cannot be used ({cause}); {mend}"
         if problem != self.problem:
             log.error("usage is not being stored; it is kept in memory meanwhile", problem=problem)
             if not is_expected:
