@@ -1,8 +1,14 @@
 """Stored usage when a reader locks the file, at midnight, and when daylight saving time begins."""
 
 import sqlite3
+import time
 from contextlib import closing
+from datetime import date, datetime
 
+from msgspec.structs import replace
+
+from sidecar.service.usage import totals
+from tests.service.test_history import read
 from tests.service.test_usage_store import new_store, record, rows
 
 
@@ -18,3 +24,15 @@ async def test_a_reader_that_locks_the_file_is_named_and_costs_nothing(tmp_path)
     await store.flush()
     assert store.problem is None
     assert [row.requests for row in rows(tmp_path / "usage")] == [1]
+
+
+async def test_a_request_that_runs_over_midnight_counts_in_an_hour_of_the_day_that_has_it(tmp_path, monkeypatch):
+    day = date.today().isoformat()
+    monkeypatch.setattr(time, "time", lambda: datetime.fromisoformat(f"{day} 00:01").timestamp())
+    store = new_store(tmp_path / "usage")
+    await store.restore()
+    plain = record("alice")
+    queue = replace(plain.queue, ticket=replace(plain.queue.ticket, gpu_seconds=600.0))
+    store.add(replace(plain, began=time.monotonic() - 600, seconds=600.0, queue=queue))
+    await store.flush()
+    assert [total.name for total in read(tmp_path / "usage", lambda db: totals.report(db, "hour", day))] == ["00:00"]

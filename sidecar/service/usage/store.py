@@ -59,7 +59,7 @@ class UsageStore:
         self._unwritten.entries.append(entry)
         model = queue.model if queue.model_exists else UNKNOWN_MODEL
         row = self._row_for(record.caller, model, record.is_configured)
-        hour = _hour_at(int(entry.ended - entry.gpu_seconds / 2))
+        hour = _hour_at(int(entry.ended - entry.gpu_seconds / 2), self._day)
         usage = queue.usage
         if not usage:
             self._add_to_totals(row, hour, Sums(unserved=1))
@@ -180,5 +180,7 @@ class UsageStore:
 
 
 @lru_cache(maxsize=8)
-def _hour_at(second: int) -> str:
-    return time.strftime("%H:00", time.localtime(second))
+def _hour_at(second: int, day: str) -> str:
+    """A request counts on the day on which it ends, so a time before that day counts as its first hour."""
+    its_day, hour = time.strftime("%Y-%m-%d %H:00", time.localtime(second)).split()
+    return hour if its_day == day else "00:00"
