@@ -103,8 +103,8 @@ def _seconds_in(by: By, name: str, first_day: str) -> float:
     if by == "day":
         start = datetime.fromisoformat(name)
         return min(now, (start + timedelta(days=1)).timestamp()) - start.timestamp()
-    elapsed = now - datetime.fromisoformat(first_day).timestamp()
+    start = datetime.fromisoformat(first_day)
     if by != "hour":
-        return elapsed
-    days, today = divmod(elapsed, 86_400)
-    return days * 3600 + min(3600.0, max(0.0, today - int(name[:2]) * 3600))
+        return now - start.timestamp()
+    by_the_clock = datetime.fromtimestamp(now) - start  # as the hours are named, with daylight saving
+    return by_the_clock.days * 3600 + min(3600, max(0, by_the_clock.seconds - int(name[:2]) * 3600))
