@@ -112,9 +112,8 @@ def _about_time(db: sqlite3.Connection, at: float) -> Iterator[str]:
     around = history.overlapping(db, start, end, MOST_READ)
     present = history.overlapping(db, at, at, MOST_READ)
     running = [entry for entry in present if any(began <= at < ended for began, ended in entry.stretches)]
-    waiting = Counter(entry.caller for entry in present if not entry.fallback_url) - Counter(
-        map(attrgetter("caller"), running)
-    )
+    here = (entry for entry in present if not entry.fallback_url or at < entry.arrived + entry.wait.total)
+    waiting = Counter(entry.caller for entry in here) - Counter(entry.caller for entry in running)
     doing = _listed([f"{entry.caller} ({entry.model}, request {entry.id})" for entry in running])
     when = _on_day(at)
     yield f"{when[0].upper()}{when[1:]}, the GPU was {f'working for {doing}' if running else 'idle'}."

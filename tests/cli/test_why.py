@@ -99,3 +99,10 @@ async def test_the_id_in_an_answers_header_is_explained_while_the_service_runs(s
         return (await command("why", id, env=sidecar.env))[1]
 
     assert "behind other callers (mostly batch)" in await until(explained)
+
+
+async def test_a_request_is_in_the_queue_until_it_goes_to_another_server(why, tmp_path):
+    away = {"fallback_from": "qwen3:32b", "fallback_url": "http://127.0.0.1:9", "ended": THREE + 3700}
+    write(tmp_path / "usage.sqlite3", [entry(THREE + 3570, 60, 0, "carol", **away)])
+    assert "The queue had 1 request: 1 from carol." in (await why("--at", "yesterday", "16:00"))[1]
+    assert "Nobody was waiting." in (await why("--at", "yesterday", "16:01"))[1]
