@@ -164,7 +164,7 @@ def _event(span: Span) -> str:
 
 def _listed(parts: Sequence[str]) -> str:
     if len(parts) > MOST_NAMED + 1:
-        parts = [*parts[:MOST_NAMED], f"so on for {len(parts) - MOST_NAMED:,} more callers"]
+        parts = [*parts[:MOST_NAMED], f"so on for {len(parts) - MOST_NAMED:,} more"]
     return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else "".join(parts)
 
 

@@ -106,3 +106,8 @@ async def test_a_request_is_in_the_queue_until_it_goes_to_another_server(why, tm
     write(tmp_path / "usage.sqlite3", [entry(THREE + 3570, 60, 0, "carol", **away)])
     assert "The queue had 1 request: 1 from carol." in (await why("--at", "yesterday", "16:00"))[1]
     assert "Nobody was waiting." in (await why("--at", "yesterday", "16:01"))[1]
+
+
+async def test_one_callers_many_requests_are_not_counted_as_callers(why, tmp_path):
+    write(tmp_path / "usage.sqlite3", [entry(THREE + 3590 + index, 0, 30, "batch") for index in range(8)])
+    assert "and so on for 4 more. Nobody" in (await why("--at", "yesterday", "16:00"))[1]
