@@ -31,8 +31,13 @@ class Connection(web.RequestHandler):
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
     ) -> tuple[web.StreamResponse, bool]:
         finished = await super().finish_response(request, resp, start_time)
-        self._is_between_requests = request.content.is_eof()
+        self._is_between_requests = request.content.is_eof() and not self.has_next_request
         return finished
+
+    @property
+    def has_next_request(self) -> bool:
+        """One that came before the last answer was out. aiohttp 3.14 has no public way to tell."""
+        return bool(self._messages)
 
     @property
     def is_idle(self) -> bool:
@@ -61,6 +66,10 @@ class Connections:
             if self._at_most >= limit:
                 log.warning("refused a connection: too many are open", limit=limit)
                 return _TurnAway()
+        return self.admit()
+
+    def admit(self) -> Connection:
+        """Whatever the limit is."""
         self._at_most += 1
         if not self._arriving:
             self._loop.call_soon(setattr, self, "_arriving", 0)

@@ -9,13 +9,14 @@ from sidecar.proxy.drain import POLL_SECONDS
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.handler import Proxy
 from sidecar.proxy.inheritance import as_sent, can_be_inherited, inheritance_of
+from sidecar.proxy.open_exchanges import is_arriving
 from sidecar.service import systemd
 from sidecar.service.connections import Connection, Connections
 from sidecar.service.handover.parcel import Client, pack
 
 log = structlog.get_logger()
 
-LAST_BYTES_SECONDS = 2.0  # for a request whose head is still arriving, and an answer that is still being read
+LAST_BYTES_SECONDS = 2.0  # for a request that is still arriving, and an answer that is still being read
 
 
 async def wait_until_still(proxy: Proxy, connections: Connections) -> None:
@@ -28,7 +29,7 @@ async def wait_until_still(proxy: Proxy, connections: Connections) -> None:
         for connection in others:
             if connection.is_idle and connection.transport:
                 connection.transport.pause_reading()
-        if all(connection.is_idle for connection in others):
+        if all(connection.is_idle for connection in others) and not any(map(is_arriving, proxy.exchanges)):
             return
 
 
@@ -60,9 +61,13 @@ def _can_go(exchange: Exchange) -> bool:
 
 
 def _waiting_client(proxy: Proxy, exchange: Exchange) -> Client:
+    """A request that was sent behind this one stays here. A close tells its client to send it again."""
+    connection = exchange.http.protocol
     assert exchange.submission
+    assert isinstance(connection, Connection)
     inheritance = inheritance_of(exchange, proxy.tickets.view(exchange.submission).wait)
-    return Client(exchange.http.get_extra_info("socket").fileno(), inheritance, as_sent(exchange))
+    request = as_sent(exchange, closes_connection=connection.has_next_request)
+    return Client(exchange.http.get_extra_info("socket").fileno(), inheritance, request)
 
 
 def _idle_client(connection: Connection) -> Client:

@@ -1,0 +1,82 @@
+"""Restarts that find a connection in an unusual state."""
+
+import asyncio
+
+from sidecar.simulation import answers
+from tests.service.test_restart import ONE_SLOT, manager, restart_while_blocked, texts
+from tests.support import raw
+from tests.support.manager import Manager
+from tests.support.process import chat
+
+__all__ = ["manager"]
+
+
+async def rest_of(reader, writer):
+    try:
+        return await asyncio.wait_for(reader.read(), 15)
+    finally:
+        writer.close()
+
+
+async def test_a_request_that_came_on_the_heels_of_an_answered_one_is_handed_over(manager, ollama):
+    old, go = await manager.start(ONE_SLOT), ollama.block()
+    running = asyncio.create_task(manager.post(chat()))
+    await old.reaches(1, 0)
+    client = await raw.send(manager, raw.request(b"", "/", "GET") + raw.request(chat(), Connection="close"))
+    await old.reaches(1, 1)
+    await restart_while_blocked(manager, go, ONE_SLOT)
+    assert answers.text(3).encode() in await rest_of(*client)
+    await running
+
+
+async def test_a_client_that_has_sent_ahead_is_told_by_a_close_to_send_that_again(manager, ollama):
+    old, go = await manager.start(ONE_SLOT), ollama.block()
+    running = asyncio.create_task(manager.post(chat()))
+    await old.reaches(1, 0)
+    client = await raw.send(manager, raw.request(chat(text="first"), Connection="keep-alive") + raw.request(chat()))
+    await old.reaches(1, 1)
+    await restart_while_blocked(manager, go, ONE_SLOT)
+    assert b"Connection: close" in await rest_of(*client)
+    assert texts(ollama)[1:] == ["first"]
+    await running
+
+
+async def test_a_lower_limit_on_connections_turns_away_none_that_is_handed_over(manager, ollama):
+    old, go = await manager.start("queue: {slots: 1, keepAliveAfter: 0.1}"), ollama.block()
+    running = asyncio.create_task(manager.post(chat()))
+    await old.reaches(1, 0)
+    clients = [await raw.send(manager, raw.request(chat(stream=True), Connection="close")) for _ in range(3)]
+    for reader, _ in clients:
+        assert b"200" in await reader.readline()
+    await restart_while_blocked(manager, go, "server: {maxConnections: 1}")
+    for rest in [await rest_of(*client) for client in clients]:
+        assert b"HTTP/1.1" not in rest
+        assert rest.endswith(b"0\r\n\r\n")
+    await running
+
+
+async def test_a_body_that_is_arriving_when_the_drain_runs_out_is_handed_over(manager):
+    await manager.start("server: {drainTimeout: 0.1}")
+    request = raw.request(chat(), Connection="close", Expect="100-continue")
+    reader, writer = await raw.send(manager, request[:-5])
+    assert b"100" in await reader.readline()
+    await manager.begin_to_stop()
+    await asyncio.sleep(0.5)
+    writer.write(request[-5:])
+    await manager.stop()
+    await manager.start()
+    assert answers.text(3).encode() in await rest_of(reader, writer)
+
+
+async def test_with_a_socket_but_no_store_an_interrupt_tells_the_waiting_to_try_again(start, tmp_path, ollama):
+    def start_without_notices(config, env, **options):
+        return start(config, env=env | {"NOTIFY_SOCKET": ""}, **options)
+
+    async with Manager(start_without_notices, tmp_path / "service") as manager:
+        old, go = await manager.start(ONE_SLOT), ollama.block()
+        sent = asyncio.gather(manager.post(chat()), manager.post(chat()))
+        await old.reaches(1, 1)
+        await manager.begin_to_stop()
+        go.set()
+        await manager.stop()
+        assert sorted(response.status for response in await sent) == [200, 503]
