@@ -39,6 +39,9 @@ class Drain:
                     self._tickets.follow_pauses(exchange, exchange.submission)
             await asyncio.sleep(POLL_SECONDS)
 
+    def will_refuse(self, exchange: Exchange) -> bool:
+        return exchange.is_set_aside and self._tickets.sets_aside is can_be_retried
+
     def hurry(self) -> None:
         self._deadline = 0.0
 

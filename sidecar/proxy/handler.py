@@ -117,7 +117,7 @@ class Proxy:
 
     async def _make_attempts(self, exchange: Exchange, submission: Submission) -> web.StreamResponse:
         """A retry, a pause and a fallback are all one thing: the attempt is given up, and the loop makes another."""
-        keep_alive = KeepAlive(exchange, submission, self.replies, self.catalog)
+        keep_alive = KeepAlive(exchange, submission, self.replies, self.catalog, self.drain)
         try:
             while True:
                 attempt = exchange.attempt = Attempt()

@@ -80,3 +80,18 @@ async def test_with_a_socket_but_no_store_an_interrupt_tells_the_waiting_to_try_
         go.set()
         await manager.stop()
         assert sorted(response.status for response in await sent) == [200, 503]
+
+
+async def test_a_stream_that_waits_through_a_long_drain_is_kept_alive(manager, ollama):
+    config = "queue: {slots: 1, keepAliveAfter: 0.2}"
+    old, go = await manager.start(config), ollama.block()
+    running = asyncio.create_task(manager.post(chat()))
+    await old.reaches(1, 0)
+    await manager.begin_to_stop()
+    reader, writer = await raw.send(manager, raw.request(chat(stream=True), Connection="close"))
+    assert b"200" in await asyncio.wait_for(reader.readline(), 10)
+    go.set()
+    await manager.stop()
+    await manager.start(config)
+    assert b'"done":true' in await rest_of(reader, writer)
+    await running

@@ -7,6 +7,7 @@ from aiohttp import HttpVersion11, web
 
 from sidecar.protocol import clients
 from sidecar.protocol.apis import CODEX_FILLER, OPENAI_RESPONSES
+from sidecar.proxy.drain import Drain
 from sidecar.proxy.exchange import Exchange, Submission
 from sidecar.proxy.outbound.replies import Replies
 from sidecar.proxy.upstream.catalog import Catalog
@@ -17,13 +18,16 @@ LONGEST_INTERVAL = 15.0
 class KeepAlive:
     """Active from `start` until `stop`. It looks at intervals whether anything was sent, so a chunk costs nothing."""
 
-    __slots__ = ("_catalog", "_exchange", "_replies", "_running", "_submission")
+    __slots__ = ("_catalog", "_drain", "_exchange", "_replies", "_running", "_submission")
 
-    def __init__(self, exchange: Exchange, submission: Submission, replies: Replies, catalog: Catalog) -> None:
+    def __init__(
+        self, exchange: Exchange, submission: Submission, replies: Replies, catalog: Catalog, drain: Drain
+    ) -> None:
         self._exchange = exchange
         self._submission = submission
         self._replies = replies
         self._catalog = catalog
+        self._drain = drain
         self._running: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -75,7 +79,8 @@ class KeepAlive:
         api = exchange.route.api
         model = exchange.info.model
         # A 200 cannot be taken back, so it waits until a 404, and the 503 of a process that stops, are ruled out.
-        if not reply.response and self._takes_filler() and self._catalog.exists(model) and not exchange.is_set_aside:
+        may_begin = self._catalog.exists(model) and not self._drain.will_refuse(exchange)
+        if not reply.response and self._takes_filler() and may_begin:
             await self._replies.begin_early(exchange, self._submission)
         if not reply.response:
             if self._takes_interim():
