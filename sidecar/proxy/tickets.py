@@ -214,6 +214,8 @@ class Tickets:
 
     def _usage(self, exchange: Exchange, submission: Submission) -> Usage | None:
         """None for a request that never ran, which is charged nothing."""
+        if exchange.is_handed_over:  # it begins again, and the next process charges it
+            return None
         attempt = exchange.attempt
         prompt_guess = self._prompt_guess(exchange, submission)
         if exchange.reply.meter:

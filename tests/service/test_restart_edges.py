@@ -95,3 +95,14 @@ async def test_a_stream_that_waits_through_a_long_drain_is_kept_alive(manager, o
     await manager.start(config)
     assert b'"done":true' in await rest_of(reader, writer)
     await running
+
+
+async def test_a_request_that_begins_again_counts_once_against_a_quota(manager, ollama):
+    config = "server: {drainTimeout: 0.2}\nrateLimiting: {global: {requestsPerDay: 1}}"
+    old, go = await manager.start(config), ollama.block()
+    sent = asyncio.create_task(manager.post(chat()))
+    await old.reaches(1, 0)
+    await manager.stop()
+    go.set()
+    await manager.start(config)
+    assert (await sent).status == 200
