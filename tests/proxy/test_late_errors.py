@@ -9,9 +9,10 @@ from aiohttp import web
 from tests.support.process import chat
 
 TOO_LONG = {"type": "exceed_context_size_error", "code": "context_length_exceeded", "message": "a secret", "n_ctx": 8}
+CODEX = {"User-Agent": "codex_exec/0.177.4"}
 
 
-async def late_error(start, ollama, path, body):
+async def late_error(start, ollama, path, body, headers=None):
     """The record that the client gets. The upstream's body comes in two pieces."""
     go = asyncio.Event()
 
@@ -26,7 +27,7 @@ async def late_error(start, ollama, path, body):
 
     ollama.script.append(fails)
     sidecar = await start("queue: {keepAliveAfter: 0.05}")
-    async with sidecar.http.post(path, json=chat(stream=True)) as response:
+    async with sidecar.http.post(path, json=chat(stream=True), headers=headers) as response:
         assert response.status == 200
         go.set()
         while b'"error":' not in (line := await response.content.readline()):
@@ -41,6 +42,19 @@ async def test_it_keeps_its_type_and_code(start, ollama, path):
     record = await late_error(start, ollama, path, json.dumps({"error": TOO_LONG}).encode())
     assert TOO_LONG.items() <= record["error"].items()
     assert record.get("code") == (TOO_LONG["code"] if path == "/v1/responses" else None)
+
+
+@pytest.mark.parametrize(("code", "read_as"), [(TOO_LONG["code"], TOO_LONG["code"]), (400, TOO_LONG["type"])])
+async def test_codex_gets_it_as_a_failed_response_whose_code_is_text(start, ollama, code, read_as):
+    body = json.dumps({"error": TOO_LONG | {"code": code}}).encode()
+    record = await late_error(start, ollama, "/v1/responses", body, CODEX)
+    assert record["type"] == "response.failed"
+    assert (TOO_LONG | {"code": read_as}).items() <= record["response"]["error"].items()
+
+
+async def test_on_chat_completions_codex_gets_the_usual_record(start, ollama):
+    record = await late_error(start, ollama, "/v1/chat/completions", json.dumps({"error": TOO_LONG}).encode(), CODEX)
+    assert TOO_LONG.items() <= record["error"].items()
 
 
 async def test_on_ollamas_api_it_is_text_as_its_clients_expect(start, ollama):

@@ -6,8 +6,9 @@ from contextlib import suppress
 from aiohttp import HttpVersion11, web
 
 from sidecar.protocol import clients
-from sidecar.protocol.apis import CODEX_FILLER, OPENAI_RESPONSES
+from sidecar.protocol.apis import CODEX_FILLER
 from sidecar.proxy.exchange import Exchange, Submission
+from sidecar.proxy.outbound import codex
 from sidecar.proxy.outbound.replies import Replies
 from sidecar.proxy.upstream.catalog import Catalog
 
@@ -81,5 +82,4 @@ class KeepAlive:
             if self._takes_interim():
                 exchange.send_interim(b"102 Processing")
         elif api.filler and self._has_room_for_filler(reply.response):
-            is_for_codex = api is OPENAI_RESPONSES and clients.is_codex(exchange.http.headers)
-            await reply.response.write(CODEX_FILLER if is_for_codex else api.filler(model))
+            await reply.response.write(CODEX_FILLER if codex.is_reading(exchange) else api.filler(model))

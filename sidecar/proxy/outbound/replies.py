@@ -6,7 +6,7 @@ from aiohttp import HttpVersion11, web
 
 from sidecar.protocol.apis import error_details
 from sidecar.proxy.exchange import Ending, Exchange, Submission
-from sidecar.proxy.outbound import headers
+from sidecar.proxy.outbound import codex, headers
 from sidecar.proxy.refusal import Outcome, Refusal
 from sidecar.proxy.tickets import Tickets
 from sidecar.proxy.upstream.client import Answer
@@ -69,7 +69,11 @@ class Replies:
             meter = reply.meter
             api = meter.api if meter else api
             fresh_line = api.separator if meter and not meter.is_between_records else b""
-            await reply.response.write(fresh_line + api.error_record(refusal.status, refusal.details, exchange.id))
+            if codex.is_reading(exchange):
+                record = codex.error_record(exchange, refusal)
+            else:
+                record = api.error_record(refusal.status, refusal.details, exchange.id)
+            await reply.response.write(fresh_line + record)
         transport.close()
         return reply.response
 
