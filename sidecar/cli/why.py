@@ -10,6 +10,7 @@ from math import inf
 from operator import attrgetter
 
 from sidecar.cli import Failure, recorded
+from sidecar.cli.invocation import PROGRAM_AS_RUN
 from sidecar.cli.text import console, counted, duration, whom
 from sidecar.protocol.text import escaped
 from sidecar.service.usage import events, history
@@ -47,7 +48,7 @@ def _about_request(db: sqlite3.Connection, typed_id: str) -> Iterator[str]:
     found = history.with_id(db, id, 2)
     if not found:
         raise Failure(
-            f"no request that has ended has the id {id}. If it still waits or runs, see `ollama-sidecar status`. "
+            f"no request that has ended has the id {id}. If it still waits or runs, see `{PROGRAM_AS_RUN} status`. "
             f"Only requests that reach the queue are recorded, and for {history.DAYS_KEPT} days."
         )
     entry = found[0]
@@ -101,14 +102,19 @@ def _run_of(entry: Entry) -> Iterator[str]:
 
 
 def _about_time(db: sqlite3.Connection, at: float) -> Iterator[str]:
+    if at > time.time():
+        raise Failure(f"--at: the time {_on_day(at)} is still to come", 2)
+    first = history.first_arrival(db)
+    if first is None or at + AROUND_SECONDS < first:
+        yield f"Nothing was recorded by then{f'; the history begins {_on_day(first)}' if first else ''}."
+        return
     start = at - AROUND_SECONDS
-    end = min(at + AROUND_SECONDS, max(at, time.time()))
+    end = min(at + AROUND_SECONDS, time.time())
     around = history.overlapping(db, start, end, MOST_READ)
     present = history.overlapping(db, at, at, MOST_READ)
     running = [entry for entry in present if any(began <= at < ended for began, ended in entry.stretches)]
-    waiting = Counter(entry.caller for entry in present if not entry.fallback_url) - Counter(
-        map(attrgetter("caller"), running)
-    )
+    here = (entry for entry in present if not entry.fallback_url or at < entry.arrived + entry.wait.total)
+    waiting = Counter(entry.caller for entry in here) - Counter(entry.caller for entry in running)
     doing = _listed([f"{entry.caller} ({entry.model}, request {entry.id})" for entry in running])
     when = _on_day(at)
     yield f"{when[0].upper()}{when[1:]}, the GPU was {f'working for {doing}' if running else 'idle'}."
@@ -118,7 +124,7 @@ def _about_time(db: sqlite3.Connection, at: float) -> Iterator[str]:
     yield from _use_of_gpu(f"From {_clock(start)} to {_clock(end)}", around, start, end)
     yield from _longest_waits(around)
     if end > time.time() - AROUND_SECONDS:
-        yield "Requests that have not ended yet are left out; `ollama-sidecar status` shows them."
+        yield f"Requests that have not ended yet are left out; `{PROGRAM_AS_RUN} status` shows them."
 
 
 def _use_of_gpu(when: str, entries: list[Entry], start: float, end: float) -> Iterator[str]:
@@ -142,7 +148,7 @@ def _longest_waits(entries: list[Entry]) -> Iterator[str]:
     ranked = sorted(worst.values(), key=attrgetter("waited"), reverse=True)
     if ranked:
         parts = [f"{duration(entry.waited)} for {entry.caller} (request {entry.id})" for entry in ranked]
-        yield f"The longest waits were {_listed(parts)}. `ollama-sidecar why ID` explains one."
+        yield f"The longest waits were {_listed(parts)}. `{PROGRAM_AS_RUN} why ID` explains one."
 
 
 def _event(span: Span) -> str:
@@ -159,7 +165,7 @@ def _event(span: Span) -> str:
 
 def _listed(parts: Sequence[str]) -> str:
     if len(parts) > MOST_NAMED + 1:
-        parts = [*parts[:MOST_NAMED], f"{len(parts) - MOST_NAMED:,} more"]
+        parts = [*parts[:MOST_NAMED], f"so on for {len(parts) - MOST_NAMED:,} more"]
     return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else "".join(parts)
 
 
