@@ -3,6 +3,7 @@
 import gc
 import sys
 from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time
 from math import inf
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import Progress
 
@@ -26,11 +27,13 @@ from sidecar.replay.figures import Ending, Figures, by_caller, figures_of, most_
 from sidecar.replay.parallel import replay_all
 from sidecar.replay.recording import Recording
 from sidecar.service.usage import events, history
+from sidecar.service.usage.events import Kind
 
 DEFAULT_DAYS = 7
 WIDEST_NAME = 32
 WIDEST_PARAGRAPH = 100
 _HEADS = ("MEDIAN", "P95", "REFUSED")
+_LATER = "LATER is the most by which one of the caller's requests ends later than under the configuration in force."
 _ALWAYS_UNKNOWN = (
     "This is a simulation. It cannot know what callers would have done differently: who would have given up, tried "
     "again after a refusal, or sent more. It guesses from the times which clients wait for an answer before they ask "
@@ -129,16 +132,10 @@ def _row(caller: str, real: list[Ending], in_force: list[Ending], other: list[En
 def _caveats(entries: list[history.Entry], spans: list[events.Span], configurations: list[Settings]) -> list[str]:
     caveats = [_ALWAYS_UNKNOWN]
     first = min(entry.arrived for entry in entries)
-    last = max(entry.ended for entry in entries)
-    changes = [
-        span for span in spans if span.kind in (events.Kind.STARTED, events.Kind.RELOADED) and span.start > first
-    ]
+    changes = [span.start for span in spans if span.kind in (Kind.STARTED, Kind.RELOADED) and span.start > first]
     if changes:
-        when = "after" if changes[0].start > last else "during"
-        caveats.append(
-            f"The sidecar was restarted or reloaded {when} this traffic, last at "
-            f"{datetime.fromtimestamp(changes[-1].start):%Y-%m-%d %H:%M}, so it may have had another configuration."
-        )
+        when = f"{datetime.fromtimestamp(max(changes)):%Y-%m-%d %H:%M}"
+        caveats.append(f"The sidecar was restarted or reloaded on {when}, and may have had other settings until then.")
     in_force, other = configurations[0], configurations[-1]
     if in_force.guards != other.guards:
         caveats.append("The guards differ, but each request is replayed as the guards of its time left it.")
@@ -160,32 +157,32 @@ def _print(report: _Report, console: Console) -> None:
     print(f"In force: {escaped(report.in_force)}.")
     if report.other:
         print(f"Other:    {escaped(report.other)}.")
-    names = text.shortened([row.caller for row in report.callers], WIDEST_NAME)
-    figures = [_HEADS, _HEADS, *([(*_HEADS, "LATER")] if report.other else [])]
-    lines = [("CALLER", [("REQUESTS",), *figures]), *((names[row.caller], _cells(row)) for row in report.callers)]
-    titles = ("", "recorded", "in force, simulated", "other, simulated")
-    blocks = [
-        _block(title, block) for title, block in zip(titles, zip(*(c for _, c in lines), strict=True), strict=False)
-    ]
-    width = max(cell_len(name) for name, _ in lines)
-    print()
-    for name, *parts in zip(("", *(name for name, _ in lines)), *blocks, strict=True):
-        print(f"{name}{' ' * (width - cell_len(name))}  {' | '.join(parts)}".rstrip())
-    later = ["LATER is the most by which one of the caller's answers comes later than under the one in force."]
-    for paragraph in (*(later if report.other else ()), *report.caveats):
+    print("", *_table(report.callers), sep="\n")
+    for paragraph in (_LATER, *report.caveats) if report.other else report.caveats:
         print("", *wrap(paragraph, min(console.width, WIDEST_PARAGRAPH)), sep="\n")
 
 
-def _cells(row: _Row) -> list[tuple[str, ...]]:
-    def shown(figures: Figures) -> tuple[str, ...]:
-        waits = ("-" if wait is None else text.duration(wait) for wait in (figures.median_wait, figures.p95_wait))
-        return *waits, f"{figures.refused:,}"
+def _table(rows: list[_Row]) -> Iterator[str]:
+    shown = text.shortened([row.caller for row in rows], WIDEST_NAME)
+    names = ["", "CALLER", *shown.values()]
+    blocks = [
+        _block("", ("REQUESTS",), [(f"{row.requests:,}",) for row in rows]),
+        _block("recorded", _HEADS, [_cells(row.recorded) for row in rows]),
+        _block("in force, simulated", _HEADS, [_cells(row.in_force) for row in rows]),
+    ]
+    if other := [(*_cells(row.other), text.duration(row.most_delay or 0.0)) for row in rows if row.other]:
+        blocks.append(_block("other, simulated", (*_HEADS, "LATER"), other))
+    width = max(map(cell_len, names))
+    for name, *parts in zip(names, *blocks, strict=True):
+        yield f"{set_cell_size(name, width)}  {' | '.join(parts)}".rstrip()
 
-    other = [(*shown(row.other), text.duration(row.most_delay or 0.0))] if row.other else []
-    return [(f"{row.requests:,}",), shown(row.recorded), shown(row.in_force), *other]
+
+def _cells(figures: Figures) -> tuple[str, ...]:
+    waits = ("-" if wait is None else text.duration(wait) for wait in (figures.median_wait, figures.p95_wait))
+    return *waits, f"{figures.refused:,}"
 
 
-def _block(title: str, lines: tuple[tuple[str, ...], ...]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    joined = ["  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in lines]
-    return [title.ljust(len(joined[0])), *joined]
+def _block(title: str, heads: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, cells, widths)) for cells in (heads, *rows)]
+    return [title.ljust(len(lines[0])), *lines]

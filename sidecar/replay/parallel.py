@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 from collections.abc import Callable, MutableSequence, Sequence
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import cast
@@ -25,7 +26,7 @@ def replay_all(
     for index, settings in enumerate(configurations):
         ours, theirs = context.Pipe(duplex=False)
         count = partial(counts.__setitem__, index)
-        context.Process(target=_work, args=(recording, settings, count, theirs), daemon=True).start()
+        context.Process(target=_work, args=(recording, settings, count, ours, theirs), daemon=True).start()
         theirs.close()
         pipes.append(ours)
     results = []
@@ -36,6 +37,10 @@ def replay_all(
     return results
 
 
-def _work(recording: Recording, settings: Settings, count: Callable[[int], None], pipe: Connection) -> None:
+def _work(
+    recording: Recording, settings: Settings, count: Callable[[int], None], reader: Connection, writer: Connection
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
-    pipe.send(replay(recording, settings, count))
+    reader.close()  # or it would write for ever once the parent had been killed
+    with suppress(BrokenPipeError):
+        writer.send(replay(recording, settings, count))

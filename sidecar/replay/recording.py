@@ -27,9 +27,7 @@ class Recording:
         self.slots = {weights: slots_of(of_model) for weights, of_model in by_weights.items()}
         self.costs = Costs(by_weights, self.slots, self.loads.seconds)
         self._runners = {call.entry.model: call.runner for call in calls if call.runs and call.entry.status == 200}
-        self.installed = {call.runner.weights for call in self.loads.seconds} | {
-            runner.weights for runner in self.loads.at_first
-        }
+        self.installed = self.loads.installed
 
     def runner(self, call: Call, model: str) -> Runner:
         """On which the call would run, if it went to this model."""

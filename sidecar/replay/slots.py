@@ -73,13 +73,14 @@ def _sure_runs(call: Call) -> list[tuple[float, float]]:
 
 
 def _fit_runs(calls: list[Call], number: int) -> None:
+    """Also marks those that were overtaken."""
     free_since = [-inf] * number  # in order
     runs = [(call, index) for call in calls if call.entry.status == 200 for index in range(len(call.runs))]
     for call, index in sorted(runs, key=lambda run: run[0].runs[run[1]][1]):
         start, end = call.runs[index]
         freed = free_since.pop(max(0, bisect_right(free_since, start) - 1))
         call.runs[index] = max(start, freed), end
-        call.was_overtaken |= freed - start > end - freed
+        call.was_overtaken |= freed > middle((start, end))[0]
         free_since.append(end)
 
 

@@ -24,7 +24,6 @@ from tests.support.mixes import MIXES
 from tests.support.process import COMMAND, Sidecar
 from tests.support.real_ollama import RealOllama
 from tests.support.virtual import run
-from tests.support.world import World
 
 WEEK = 7 * 86_400
 
@@ -98,8 +97,8 @@ def busy_hours(seed, hours=3):
     """Six people, two agents and a batch, which keep a simulated GPU busy and never let its queue empty."""
 
     async def play():
-        world = World(
-            Profile(output_rate=90, handling_seconds=0.05, continues=True, default_context=20_480), **replays.KEYLESS
+        world = replays.keyless_world(
+            Profile(output_rate=90, handling_seconds=0.05, continues=True, default_context=20_480)
         )
         roles = [(team_day.person, f"person{n}") for n in range(6)] + [(team_day.agent, f"agent{n}") for n in range(2)]
         roles += [(team_day.batch_worker, f"worker{n}") for n in range(8)]

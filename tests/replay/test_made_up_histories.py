@@ -73,7 +73,8 @@ def test_a_key_has_the_settings_of_its_name_and_a_limit_counts_all_its_users():
 
 def test_a_request_that_lowered_its_priority_keeps_it_low():
     entries = [by("first", 0, 10), by("meek", 1, 10, wait=9, asked_priority=2), by("last", 2, 10, wait=18)]
-    waits = {name: round(each.median_wait) for name, each in replayed(entries, "queue: {preempt: false}").items()}
+    found = replayed(entries, "queue: {preempt: false, slots: 1}")
+    waits = {name: round(each.median_wait) for name, each in found.items()}
     assert waits == {"first": 0, "meek": 19, "last": 8}
 
 

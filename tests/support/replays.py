@@ -49,13 +49,17 @@ def keyless(sections):
     return settings_with(**KEYLESS, **sections)
 
 
+def keyless_world(profile, **sections):
+    return World(profile, **KEYLESS, **sections)
+
+
 def simulated(mix, sections, seed, rounds=1, is_cold=False):
     """The mix's recording, on a simulated Ollama that is about as fast as the real one with its small models."""
 
     async def play():
         speeds = {"prompt_rate": 300, "load_seconds": 1.5, "handling_seconds": 0.05}
         profile = Profile(**speeds, parallel=mix.slots, continues=True, small_models=(SIMULATED_EMBEDDER,))
-        world = World(profile, **KEYLESS, **sections)
+        world = keyless_world(profile, **sections)
         world.gpu.tokens_in_a_chunk = 1
         client = SimulatedClient(world)
         if not is_cold:
