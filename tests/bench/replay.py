@@ -4,7 +4,8 @@
 ./run bench replay speed [--requests N]
 
 `accuracy` records each mix and replays it under the same configuration. With --what-if it also records the mix under
-another, and compares that with the first recording's replay under it. Recordings in the --keep folder are used again.
+another, and compares each recording with the other's replay under its configuration.
+Recordings in the --keep folder are used again.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import os
 import random
 import subprocess
 import time
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -77,16 +79,15 @@ def accuracy(flags, folder):
     for name, mix in MIXES.items():
         if flags.only not in name:
             continue
-        first = record(mix, mix.sections, flags, folder / f"{name} {seed}")
-        again = replays.figures(first, settings(mix.sections))
-        compare(f"{name}, at {pace(first)}", replays.figures(first), again, misses["The same configuration"])
+        cases = [(mix.sections, record(mix, mix.sections, flags, folder / f"{name} {seed}"))]
         if flags.what_if and mix.other_sections is not None:
-            other = settings(mix.other_sections)
-            second = record(mix, mix.other_sections, flags, folder / f"{name} {seed} other")
-            title = f"{name}, under {json.dumps(mix.other_sections)}, at {pace(second)}"
-            real = replays.figures(second)
-            compare(title, real, replays.figures(second, other), misses["The same configuration"])
-            compare(f"{title}: what if, from the first", real, replays.figures(first, other), misses["What if"])
+            cases.append((mix.other_sections, record(mix, mix.other_sections, flags, folder / f"{name} {seed} other")))
+        for (sections, truth), (_, source) in product(cases, repeat=2):
+            title = f"{name}, under {json.dumps(sections)}, at {pace(truth)}"
+            if source is not truth:
+                title += f": what if, from the other recording at {pace(source)}"
+            missed = misses["The same configuration" if source is truth else "What if"]
+            compare(title, replays.figures(truth), replays.figures(source, settings(sections)), missed)
     print()
     for case, missed in misses.items():
         near = f"within {replays.TOLERANCE:.0%} or {replays.LEAST_SECONDS} s"
