@@ -14,12 +14,13 @@ from sidecar.protocol.peek import Options
 from sidecar.proxy.refusal import Outcome
 from sidecar.service.usage.history import Entry
 
-# The scheduler's own denials, which a replay decides anew.
-DENIED = (
+# The refusals that a replay decides anew.
+REFUSED = (
     Outcome.RATE_LIMITED,
     Outcome.QUOTA_SPENT,
     Outcome.QUEUE_FULL,
     Outcome.WAITED_TOO_LONG,
+    Outcome.RAN_TOO_LONG,
     Outcome.UPSTREAM_AWAY,
 )
 _ENDED_FROM_OUTSIDE = (
@@ -54,7 +55,7 @@ class Call(Struct, eq=False):
 
     @property
     def shows_its_cost(self) -> bool:
-        return self.patience == inf and self.entry.outcome not in DENIED
+        return self.patience == inf and self.entry.outcome not in REFUSED
 
 
 def calls_of(entries: Iterable[Entry]) -> list[Call]:

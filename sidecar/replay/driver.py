@@ -139,6 +139,7 @@ class _Driver:
             self._upstream.send(visit.job)
 
     def _answer(self, visit: Visit) -> None:
+        visit.is_answered = True
         visit.plan.commit()
         scheduler, now = self._tell()
         scheduler.answered(visit.ticket, now)
@@ -164,10 +165,9 @@ class _Driver:
         self._release(visit, outcome, visit.usage(cost, outcome == Outcome.OK, self._timeline.now))
 
     def _give_up(self, visit: Visit) -> None:
-        if visit.job and visit.job.read is not None and visit.call.entry.streams:  # its answer has come in time
-            return
-        self._abandoned.keep(visit.request, visit.call.asked_model, visit.ticket, self._timeline.now)
-        self._cut_off(visit, visit.call.entry.outcome)
+        if not visit.is_answered:
+            self._abandoned.keep(visit.request, visit.call.asked_model, visit.ticket, self._timeline.now)
+            self._cut_off(visit, visit.call.entry.outcome)
 
     def _watch_run(self, visit: Visit, longest: float) -> None:
         attempt = self._views.attempt(visit.ticket, self._timeline.now)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from sidecar.proxy.refusal import Outcome
-from sidecar.replay.calls import DENIED, Call
+from sidecar.replay.calls import REFUSED, Call
 from sidecar.replay.grouping import grouped, percentile
 
-_REFUSALS = (*DENIED, Outcome.FORBIDDEN, Outcome.RAN_TOO_LONG)
+_REFUSALS = (*REFUSED, Outcome.FORBIDDEN)
 
 
 class Ending(NamedTuple):

@@ -26,6 +26,7 @@ class Visit(Struct, eq=False):
     plan: Plan
     ticket: TicketId = TicketId(0)
     job: Job | None = None  # of the attempt that is under way here
+    is_answered: bool = False
     written: float = 0.0  # by attempts that were paused
     timers: list[Timer] = []  # that its end makes void
 

@@ -61,6 +61,12 @@ def test_the_other_refusals(config, outcomes):
     assert (batch.outcomes, batch.refused) == (outcomes, 10 - outcomes.get("ok", 0))
 
 
+def test_a_request_that_ran_too_long_ends_well_once_the_limit_is_lifted():
+    entries = [by("writer", 0, 60.5, outcome="ran_too_long", status=504)]
+    assert replayed(entries, "queue: {maxRun: 60}")["writer"].outcomes == {"ran_too_long": 1}
+    assert replayed(entries)["writer"].outcomes == {"ok": 1}
+
+
 def test_a_key_has_the_settings_of_its_name_and_a_limit_counts_all_its_users():
     entries = [by(name, 100 * number, key_name="webui") for number, name in enumerate("abc")]
     entries.append(by("keyless", 1000))
