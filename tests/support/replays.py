@@ -5,6 +5,7 @@ import json
 import time
 from contextlib import closing
 
+from sidecar.config.load import load
 from sidecar.replay.driver import replay
 from sidecar.replay.figures import by_caller, figures_of, recorded_ending
 from sidecar.replay.recording import Recording
@@ -97,7 +98,8 @@ class RealClient:
     async def warm_up(self):
         """The first stream sets off the sidecar's proof of its model, which takes a slot and is in no history."""
         await self.ask(WARM_UP, 3, "hello")
-        await until(lambda: self._sidecar.lines("a model's answers can"), timeout=120)
+        if load(self._sidecar.config).queue.preempt:
+            await until(lambda: self._sidecar.lines("a model's answers can"), timeout=120)
 
     async def ask(self, caller, tokens, prompt, model="a", stream=True, api="native"):
         """The model is made to count, so that it never stops short of its cap."""
