@@ -196,7 +196,9 @@ class _Driver:
         ended = self._timeline.unix_time
         self._endings[call] = Ending(str(outcome), wait, ended)
         for link in self._links_after(call):
-            self._timeline.at(link.arrival(ended), partial(self._arrive, link.call))
+            # Or a script would run through the next days' requests in the moment that today's quota was spent.
+            earliest = link.call.submitted if outcome == Outcome.QUOTA_SPENT else ended
+            self._timeline.at(max(earliest, link.arrival(ended)), partial(self._arrive, link.call))
         if self._on_progress:
             self._on_progress(len(self._endings))
 

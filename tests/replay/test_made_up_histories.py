@@ -46,6 +46,14 @@ def test_a_quota_begins_again_at_midnight():
     assert (night.refused, night.outcomes) == (6, {"ok": 10, "quota_spent": 6})
 
 
+def test_a_script_that_has_spent_its_quota_goes_on_the_next_day():
+    dice = Random(1)
+    entries = [by("night", 12 * 3600 - 500, 10)]
+    for _ in range(99):
+        entries.append(by("night", entries[-1].ended - NOON + 0.01, dice.uniform(5, 15)))
+    assert replayed(entries, "rateLimiting: {global: {requestsPerDay: 5}}")["night"].outcomes["ok"] == 10
+
+
 @pytest.mark.parametrize(
     ("config", "outcomes"),
     [
