@@ -12,7 +12,7 @@ from math import inf
 from statistics import median
 from typing import NamedTuple
 
-from sidecar.replay.calls import Call
+from sidecar.replay.calls import REFUSED, Call
 from sidecar.replay.grouping import grouped, percentile
 
 SITTING_GAP = 300.0  # after such a silence, a client may behave in another way
@@ -42,27 +42,30 @@ class _Client:
         self.as_finished: list[Call] = []
         self._open: list[int] = []  # for each call, how many were open once those that came with it were there
         unfinished: list[tuple[float, int]] = []
+        refused: list[tuple[float, int]] = []  # in mid-burst: so quickly that the rest would seem to follow them
         unfollowed: list[Call] = []
         burst: list[int] = []
         after = None
         for index, call in enumerate(calls):
             now = call.submitted
             is_in_burst = index > 0 and now - calls[index - 1].submitted < AT_ONCE
+            while refused and not is_in_burst:
+                heappush(unfinished, refused.pop())
             while unfinished and unfinished[0][0] <= now + HEAD_START:
                 unfollowed.append(calls[heappop(unfinished)[1]])
                 self.as_finished.append(unfollowed[-1])
                 is_in_burst = False
-            heappush(unfinished, (call.finished, index))
+            heappush(refused if is_in_burst and call.entry.outcome in REFUSED else unfinished, (call.finished, index))
             if not is_in_burst:
                 self._open += burst[-1:] * len(burst)
                 burst = []
-            burst.append(len(unfinished))
+            burst.append(len(unfinished) + len(refused))
             if not is_in_burst or (unfollowed and now - unfollowed[-1].finished < AT_ONCE):
                 after = unfollowed.pop() if unfollowed else None
             if after:
                 self.links.append(Link(call, after, max(0.0, now - after.finished)))
         self._open += burst[-1:] * len(burst)
-        self.as_finished += (calls[index] for _, index in sorted(unfinished))
+        self.as_finished += (calls[index] for _, index in sorted(unfinished + refused))
 
     @property
     def usual_peak(self) -> float:

@@ -12,8 +12,7 @@ from sidecar.replay.calls import Call
 
 # A slot counts if it was in use for this share of the time that the one before it was. Less is an error of timing.
 LEAST_USE = 0.02
-# Where the history does not show it. It is 0.15 on a large GPU, and 1 on a CPU.
-USUAL_CROWDING = 0.5
+USUAL_CROWDING = 0.5  # where the history does not show it: half-way between no slowing and taking turns
 
 
 class Slots(NamedTuple):

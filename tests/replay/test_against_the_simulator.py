@@ -80,6 +80,13 @@ def test_refusals_are_foreseen_and_refused_requests_get_a_cost():
     assert_near(lifted, figures(free))
 
 
+def test_a_flood_that_was_mostly_refused_is_still_a_flood():
+    mix = Mix({"flood": mixes.flood(50, 20)})
+    strict = simulated(mix, limited(rate=0.1, burst=5, whenEmpty="reject"), seed=1)
+    assert figures(strict)["flood"].refused == 45
+    assert_near(figures(strict, keyless({})), figures(simulated(mix, {}, seed=1)))
+
+
 async def recording_of(world, *spans):
     await asyncio.sleep(1)
     return Recording(entries_of(world), [Span(kind, name, ORIGIN + a, ORIGIN + b) for kind, name, a, b in spans])
