@@ -38,8 +38,8 @@ class Address(NamedTuple):
 
     @property
     def reachable(self) -> "Address":
-        """Where a client on this machine finds a server that listens here. `::` takes IPv4 too, and ::1 may be off."""
-        return Address("127.0.0.1", self.port) if self.host in ("", "0.0.0.0", "::") else self
+        """Where a client on this machine finds a server that listens here."""
+        return Address({"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host), self.port)
 
 
 def _number(text: str, expected: str, accept: Callable[[float], bool]) -> float:
