@@ -55,11 +55,18 @@ def _number_pattern(api: Api) -> re.Pattern[bytes]:
     return re.compile(rb'"(%b)"\s{0,4}:\s{0,4}(\d{1,18})(?=\D)' % names)
 
 
+def _last_line(text: bytes) -> bytes:
+    """The beginning of the last one that is not blank, with enough of what follows to tell whether it has ended."""
+    line, newline, blank = text[text.rstrip().rfind(b"\n") + 1 :].partition(b"\n")
+    return line[:_OVERLAP] + newline + blank[-1:]
+
+
 class Meter:
     __slots__ = (
         "_bytes",
         "_calls",
         "_ended",
+        "_last_line",
         "_lines",
         "_numbers",
         "_searched",
@@ -74,6 +81,7 @@ class Meter:
         self._streamed = streamed
         self._window = bytearray()
         self._bytes = self._lines = 0  # of what has left the window
+        self._last_line = b""  # of that too, cut short: an error may be longer than the overlap
         self._searched = 0  # bytes, so that no number is added twice
         self._calls = _NO_CALLS
         self._numbers: dict[bytes, int] = {}  # the last of each name
@@ -89,6 +97,7 @@ class Meter:
             if self._streamed:
                 self._lines += self._window.count(b"\n", 0, gone)
                 self._calls = self._calls.after(self.api.call, self._window, gone)
+                self._last_line = _last_line(self._last_line + self._window[:gone])
             del self._window[:gone]
 
     @property
@@ -117,7 +126,7 @@ class Meter:
     @property
     def ends_with_error(self) -> bool:
         """Whether the upstream's own last record was an error, so that the client has been told."""
-        last = self._window.rstrip().rpartition(b"\n")[2].removeprefix(b"data: ")
+        last = _last_line(self._last_line + self._window).removeprefix(b"data: ")
         return self.is_between_records and last.startswith((b'{"error"', b'{"type":"error"'))
 
     def usage(self, whole: bool, prompt_guess: int, generates: bool) -> Usage:
