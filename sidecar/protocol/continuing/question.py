@@ -42,6 +42,7 @@ class Question:
     """Only for a body on which every parser agrees."""
 
     def __init__(self, route: Route, body: Body) -> None:
+        msgspec.json.decode(body)  # a value that cannot be read raises ValueError now, and not in the middle of a pause
         self._route = route
         self._body = body
         self._fields = split_object(body)
@@ -53,6 +54,8 @@ class Question:
         if any(_is_set(self._at(*path)) for path in _RULES_IT_OUT) or _MEDIA_OR_SEARCH.search(self._body):
             return False
         if self._at("response_format", "type") not in (None, "text"):
+            return False
+        if not isinstance(self._at("options") or {}, dict):
             return False
         history = self._at(self._history)
         if self.is_raw:

@@ -35,7 +35,7 @@ MOST_BYTES = 2 << 20  # of a request, and again of its answer, that are kept for
 _UNREAD_BYTES = 512 << 10  # records are parsed only when they are needed, or take more than most answers do
 _MOST_HELD = 8  # records; no API has so many in a row without text
 _DONE = b"data: [DONE]"
-_ODD_RECORD = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_ODD_RECORD = (ValueError, ArithmeticError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class ThinkingWasCut(Exception):
@@ -93,9 +93,12 @@ class Transcript:
         if self.is_closed:
             return None
         try:
-            self._said = self._said_after(bytes(self._unread))
+            said = self._said_after(bytes(self._unread))
+            if said.pieces:  # a field that the dialect needs must not be missed only after the stream was stopped
+                self._dialect(self._api, said, Counts(0, 0, None))
         except _ODD_RECORD:
             return None
+        self._said = said
         self._has_read |= bool(self._unread)
         self._unread.clear()
         return self._said if sum(map(len, self._said.words)) <= MOST_BYTES else None
