@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from textwrap import indent
 
@@ -9,7 +10,7 @@ import yaml
 from yaml import CollectionNode, MappingNode, Node, ScalarNode, SequenceNode
 
 from sidecar.config.load import ConfigError, parse, without_empty_braces
-from sidecar.config.settings import Key, Settings, spelled
+from sidecar.config.settings import Key, spelled
 from sidecar.core.request import Priority
 
 _Member = tuple[Node, Node]  # a setting's name and value
@@ -26,24 +27,23 @@ def entry_for(key: Key) -> str:
 def with_keys(text: str, source: str, keys: tuple[Key, ...]) -> str:
     """`keys` are some of the text's own, followed by new ones. The result is read back before it is trusted."""
     before = parse(text.encode(), source)
+    with suppress(ConfigError, yaml.YAMLError, ValueError):  # an odd layout may spoil any step
+        text = _edited(text, before.auth.keys, keys)
+        if parse(text.encode()) == replace(before, auth=replace(before.auth, keys=keys)):
+            return text
+    raise ConfigError(f"{source}: auth.keys is written in a way that cannot be edited safely; make it a plain list")
+
+
+def _edited(text: str, own_keys: tuple[Key, ...], keys: tuple[Key, ...]) -> str:
     line_end = "\r\n" if "\r\n" in text else "\n"
     for key in keys:
-        if key not in before.auth.keys:
+        if key not in own_keys:
             text = _added(text, entry_for(key), line_end)
     listed = len(list(_items(_tree(text))))  # fewer, if some come by way of a `<<`
-    for index, key in reversed(list(enumerate(before.auth.keys[:listed]))):
+    for index, key in reversed(list(enumerate(own_keys[:listed]))):
         if key not in keys:
             text = _removed(text, index)
-    if _read_back(text) != replace(before, auth=replace(before.auth, keys=keys)):
-        raise ConfigError(f"{source}: auth.keys is written in a way that cannot be edited safely; make it a plain list")
     return text
-
-
-def _read_back(text: str) -> Settings | None:
-    try:
-        return parse(text.encode())
-    except ConfigError:
-        return None
 
 
 def _written(value: object) -> str:
@@ -112,7 +112,8 @@ def _comments(lines: str) -> Iterator[str]:
 
 
 def _tree(text: str) -> Node:
-    root: Node | None = yaml.compose(without_empty_braces(text.encode()).decode(), yaml.SafeLoader)
+    text = without_empty_braces(text.encode()).decode().replace("\t", " ")  # libyaml takes tabs where this does not
+    root: Node | None = yaml.compose(text, yaml.SafeLoader)
     assert root
     return root
 
