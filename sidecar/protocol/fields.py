@@ -28,6 +28,7 @@ _BASE64 = (string.ascii_letters + string.digits + "+/").encode()
 _STRINGS = ("model", "prompt", "name", "source", "destination")
 _NULL = msgspec.Raw(b"null")
 
+_ESCAPED_LETTER = re.compile(rb"\\u00[67]")
 _SPACE = "[ \t\r\n]*"
 _OPENING = re.compile(f"{_SPACE}{{{_SPACE}")
 _COLON = re.compile(f"{_SPACE}:{_SPACE}")
@@ -74,12 +75,20 @@ def json_fields(body: Body) -> tuple[Fields, bool]:
             pass
         return _lenient_fields(body), False
     except RecursionError:
-        raise Unacceptable(400, "the body's JSON is nested too deeply; keep it within 500 levels") from None
+        raise _too_deep() from None
+
+
+def _too_deep() -> Unacceptable:
+    """How deep Python can go depends on who calls, so a value that was split off may still be too deep to read."""
+    return Unacceptable(400, "the body's JSON is nested too deeply; keep it within 500 levels")
 
 
 def _repeats_options(body: Body, fields: Fields) -> bool:
     """Go merges them. A body may well have the word elsewhere, such as in a tool's parameters."""
-    if "options" not in fields or body.count(b'"options"') < 2:
+    if "options" not in fields:
+        return False
+    unexplained = len(body) - sum(map(len, fields)) - sum(map(len, fields.values())) - len(fields) * len('"":,')
+    if unexplained < len('"options":0,') or (body.count(b'"options"') < 2 and not _ESCAPED_LETTER.search(body)):
         return False
     return sum(name == "options" for name, _ in _members(body)) > 1
 
@@ -104,9 +113,12 @@ def setting(fields: Fields, name: str) -> Any:
     if len(fields[name]) > MAX_SETTING:
         raise Unacceptable(413, f"the values of {name} take more than {MAX_SETTING >> 10} kB")
     try:
-        return msgspec.json.decode(fields[name])
-    except ValueError:  # Go also takes half a surrogate pair, and a number of any size
-        return _scan(bytes(fields[name]).decode(errors="replace"))[0]
+        try:
+            return msgspec.json.decode(fields[name])
+        except ValueError:  # Go also takes half a surrogate pair, and a number of any size
+            return _scan(bytes(fields[name]).decode(errors="replace"))[0]
+    except RecursionError:
+        raise _too_deep() from None
 
 
 def inner_fields(fields: Fields, name: str) -> Fields | None:
@@ -116,6 +128,8 @@ def inner_fields(fields: Fields, name: str) -> Fields | None:
         return {} if raw == _NULL else dict(_members(bytes(raw)))
     except ValueError:
         return None
+    except RecursionError:
+        raise _too_deep() from None
 
 
 def _lenient_fields(body: Body) -> Fields:
@@ -177,4 +191,7 @@ def decompress(body: Body) -> bytes:
 
 def with_model(body: Body, model: str) -> bytes:
     """The same request for another model. Only for a body on which every parser agrees."""
-    return msgspec.json.encode(split_object(body) | {"model": model})
+    try:
+        return msgspec.json.encode(split_object(body) | {"model": model})
+    except RecursionError:
+        raise _too_deep() from None

@@ -15,6 +15,13 @@ _VALUE = re.compile(rb"\r\n\r\n(.*?)\r\n", re.DOTALL)
 
 def form_model(body: Body, content_type: str) -> str:
     """The first `model` field of a multipart form."""
+    try:
+        return _first_model(body, content_type)
+    except (ValueError, TypeError, LookupError, RecursionError):  # `email` raises these at odd headers
+        return ""
+
+
+def _first_model(body: Body, content_type: str) -> str:
     header = Message()
     header["content-type"] = content_type
     boundary = b"--" + header.get_boundary("").encode(errors="replace")
