@@ -1,6 +1,7 @@
 """The meter. The first byte chooses the API and whether it streams, and the rest is the answer."""
 
 import json
+from random import Random
 
 from sidecar.protocol import apis
 from sidecar.protocol.meter import _WINDOW, Meter
@@ -15,7 +16,11 @@ KINDS = [(api, streamed) for api in APIS for streamed in (True, False)]
 def check(data):
     if data:
         chunks = chunks_of(data[1:], _WINDOW)
-        check_any_answer(*KINDS[data[0] % len(KINDS)], chunks)
+        api, streamed = KINDS[data[0] % len(KINDS)]
+        check_any_answer(api, streamed, chunks)
+        answer = data[1:].replace(CUT, b"")
+        moves_at = Random(data).randint(0, len(answer))  # the window, which the cuts alone seldom make it do in a name
+        check_any_answer(api, streamed, [b"x" * _WINDOW + api.separator + answer[:moves_at], answer[moves_at:]])
         check_a_models_words(PATHS[data[0] % len(PATHS)], [chunk.decode(errors="replace") for chunk in chunks[:4]])
 
 
@@ -37,7 +42,7 @@ def check_any_answer(api, streamed, chunks):
 
 def reading(meter, streamed):
     of_stream = streamed and (meter.has_ended, meter.ends_with_error, meter.is_between_records)
-    return of_stream, meter.awaits_record, meter.is_cut_short, meter.usage(True, 77, True)
+    return of_stream, meter.awaits_record, meter.is_cut_short, meter.usage(True, 77, True), meter._guess_output()
 
 
 def check_a_models_words(path, pieces):
