@@ -18,7 +18,7 @@ def check(data):
         chunks = chunks_of(data[1:], _WINDOW)
         api, streamed = KINDS[data[0] % len(KINDS)]
         check_any_answer(api, streamed, chunks)
-        answer = data[1:].replace(CUT, b"")
+        answer = b"".join(chunks_of(data[1:], 300))
         moves_at = Random(data).randint(0, len(answer))  # the window, which the cuts alone seldom make it do in a name
         check_any_answer(api, streamed, [b"x" * _WINDOW + api.separator + answer[:moves_at], answer[moves_at:]])
         check_a_models_words(PATHS[data[0] % len(PATHS)], [chunk.decode(errors="replace") for chunk in chunks[:4]])
