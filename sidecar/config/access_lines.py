@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 import yaml
 
-from sidecar.config.load import all_settings
+from sidecar.config.load import all_settings, parse
 
 _ACCESS_SECTIONS = ("server", "auth", "callers", "admin", "fallbacks")
 _OTHER_SECTIONS = ("upstream", "ratelimiting", "queue", "guards", "prices", "cluster")
@@ -17,11 +17,21 @@ _WORD = re.compile(r"\w+|&|\\")
 def has_same_access(edited: bytes, original: bytes) -> bool:
     """True only if the edit cannot have been meant to change who may do what."""
     is_text = bool(edited.strip()) and b"\0" not in edited + original
+    if not is_text or _loads_with_other_access(edited, original):
+        return False
     new, old = _access_sections(edited), _access_sections(original)
     try:
-        return is_text and _lines(new) == _lines(old) and _values(new) == _values(old)
+        return _lines(new) == _lines(old) and _values(new) == _values(old)
     except yaml.YAMLError:  # brackets or quotes go on in a line that is not indented, and was taken for a heading
         return False
+
+
+def _loads_with_other_access(edited: bytes, original: bytes) -> bool:
+    try:
+        new, old = parse(edited), parse(original)
+    except Exception:  # whatever a file does to the parser, its text is still there to compare
+        return False
+    return any(getattr(new, section) != getattr(old, section) for section in _ACCESS_SECTIONS)
 
 
 def _access_sections(content: bytes) -> list[str]:

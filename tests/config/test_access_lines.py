@@ -65,3 +65,8 @@ def test_every_section_is_known_to_concern_access_or_not():
 
 def test_a_file_in_another_encoding_is_not_trusted():
     assert not has_same_access(f"auth:\n  keys:\n{ALICE}".encode("utf-16"), OPEN.encode())
+
+
+def test_a_quote_that_swallows_a_section_is_seen():
+    original = 'upstream:\n  url: a/b\nauth: {required: false}\n#"\n'
+    assert not has_same_access(original.replace("a/b", '"a/b').encode(), original.encode())
