@@ -90,13 +90,13 @@ class Reloader:
         async with self._one_at_a_time:
             systemd.notify_reloading()
             problem = await self._try(self.path)
+            if problem and problem != self._fault:
+                log.error(_CLOSED if self._proxy.access.is_closed else _STAYS, problem=problem)
+            self._fault = problem
             if not problem:
                 self._has_accepted_file = True
                 self._proxy.access.is_closed = False
                 await asyncio.to_thread(self._keep_copy)
-            elif problem != self._fault:
-                log.error(_CLOSED if self._proxy.access.is_closed else _STAYS, problem=problem)
-            self._fault = problem
             systemd.notify("READY=1")
             return problem
 

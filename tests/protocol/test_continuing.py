@@ -7,7 +7,7 @@ import pytest
 from sidecar.protocol.continuing.dialects import Counts
 from sidecar.protocol.continuing.prefill import Prefill, Splitter, ThinkingTags, Words
 from sidecar.protocol.continuing.question import Question, most_tokens
-from sidecar.protocol.continuing.transcript import MOST_BYTES, ThinkingWasCut, Transcript
+from sidecar.protocol.continuing.transcript import MOST_BYTES, Garbled, ThinkingWasCut, Transcript
 from sidecar.protocol.routes import MODEL_ROUTES
 
 CHAT = MODEL_ROUTES["/api/chat"]
@@ -129,3 +129,14 @@ def test_a_call_ends_it_even_if_the_request_named_no_tools():
 @pytest.mark.parametrize(("text", "tokens"), [(b" 1 2 3 4" * 100, 800), (b" A B C D" * 100, 400), (b" the" * 100, 100)])
 def test_the_guess_of_tokens_is_never_too_low_for_short_words(text, tokens):
     assert tokens <= most_tokens(text) <= 1.5 * tokens
+
+
+def test_a_continuation_that_never_ends_its_record_is_not_kept_for_ever():
+    transcript = Transcript(CHAT, has_tools=False)
+    transcript.pass_on(record(content="so far"))
+    assert transcript.said()
+    transcript.join(Counts(10, 3, None), None)
+    for _ in range(16):
+        assert transcript.pass_on(bytes(1 << 20)) == []
+    with pytest.raises(Garbled):
+        transcript.pass_on(b"x")

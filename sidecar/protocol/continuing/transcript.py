@@ -33,6 +33,7 @@ DIALECTS: dict[str, type[Dialect]] = {
 }
 MOST_BYTES = 2 << 20  # of a request, and again of its answer, that are kept for continuing
 _UNREAD_BYTES = 512 << 10  # records are parsed only when they are needed, or take more than most answers do
+_LONGEST_RECORD = 16 << 20
 _MOST_HELD = 8  # records; no API has so many in a row without text
 _DONE = b"data: [DONE]"
 _ODD_RECORD = (ValueError, ArithmeticError, LookupError, TypeError, AttributeError, RecursionError)
@@ -183,6 +184,8 @@ class _Joiner:
 
     def translate(self, chunk: bytes) -> list[bytes]:
         *records, self._partial = (self._partial + chunk).split(self._api.separator)
+        if len(self._partial) > _LONGEST_RECORD:
+            raise Garbled
         return [line + self._api.separator for record in records for line in self._in_place_of(record)]
 
     def _in_place_of(self, line: bytes) -> Iterator[bytes]:
