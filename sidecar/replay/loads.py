@@ -11,7 +11,8 @@ from sidecar.replay.calls import Call
 from sidecar.replay.grouping import medians
 
 # A load is put down to every model that ran before it, so one switch without a load outweighs this many with one.
-WEIGHT_OF_NO_LOAD = 4
+WEIGHT_OF_NO_LOAD = 2
+SHORTEST_LOAD = 0.2  # Ollama reports its handling of any request as a load
 
 
 class Loads:
@@ -88,7 +89,7 @@ def _loaders(calls: list[Call]) -> Iterator[Call]:
     """Those that set off a load, and did not only wait for one."""
     loaded_at: dict[str, float] = {}
     for call in calls:
-        if call.entry.load_seconds and _got_slot(call) >= loaded_at.get(call.runner.weights, -inf):
+        if call.entry.load_seconds > SHORTEST_LOAD and _got_slot(call) >= loaded_at.get(call.runner.weights, -inf):
             loaded_at[call.runner.weights] = call.runs[-1][0]
             yield call
 
