@@ -131,6 +131,10 @@ class Auth:
     def by_digest(self) -> dict[str, Key]:
         return {key.sha256: key for key in self.keys}
 
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(key.name for key in self.keys)
+
 
 @dataclass(frozen=True)
 class Admin:
