@@ -49,6 +49,7 @@ auth:
 admin:
   tokenEnv: null            # null: a token is made at first start, in the state folder
   publicMetrics: false
+  publicStatus: false       # true: whoever may call sees the other callers' names on the page
 
 prices: {}                  # "qwen3:32b": {input: 0.1, output: 0.42}, per million tokens
 

@@ -140,6 +140,7 @@ class Auth:
 class Admin:
     token_env: Parsed[str | None, v.variable] = None
     public_metrics: Parsed[bool, v.flag] = False
+    public_status: Parsed[bool, v.flag] = False
 
 
 @dataclass(frozen=True)

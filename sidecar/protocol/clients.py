@@ -49,4 +49,8 @@ def is_direct_node(headers: Mapping[str, str]) -> bool:
     agent = headers.get("User-Agent", "")
     is_node = agent in ("node", "undici") or "Node.js/" in agent or headers.get("X-Stainless-Runtime") == "node"
     # Claude Code calls its runtime node but may be running on Bun.
-    return is_node and program(agent) != "claude-cli" and not any(name in headers for name in _PROXY_HEADERS)
+    return is_node and program(agent) != "claude-cli" and not came_through_proxy(headers)
+
+
+def came_through_proxy(headers: Mapping[str, str]) -> bool:
+    return any(name in headers for name in _PROXY_HEADERS)

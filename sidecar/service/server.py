@@ -39,6 +39,7 @@ from sidecar.service.handover.giving import hand_over, wait_until_still
 from sidecar.service.handover.taking import take_over
 from sidecar.service.listener import BACKLOG
 from sidecar.service.log.request_line import log_request
+from sidecar.service.page.routes import Page
 from sidecar.service.recorder import Recorder
 from sidecar.service.reload import Reloader, Source
 from sidecar.service.usage.store import UsageStore
@@ -86,7 +87,8 @@ class Server:
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(stop_signal, stop_signals.put_nowait, stop_signal)
         loop.add_signal_handler(signal.SIGHUP, self._reloader.ask)
-        runner = web.AppRunner(application(self._proxy, self._endpoints.routes()), shutdown_timeout=1)
+        routes = self._endpoints.routes() + Page(self._endpoints, self._folder / state_folder.USAGE).routes()
+        runner = web.AppRunner(application(self._proxy, routes), shutdown_timeout=1)
         await runner.setup()
         assert runner.server
         await asyncio.gather(self._usage.restore(), self._pausing.restore(), self._first_poll())

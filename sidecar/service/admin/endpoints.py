@@ -30,7 +30,7 @@ from sidecar.service.reload import Reloader
 T = TypeVar("T")
 
 # Whoever asks for the queue needs the rights of a reader, and is told the wait of a chat.
-_QUEUE_ROUTE = MODEL_ROUTES["/api/chat"]._replace(kind=Kind.READS)
+QUEUE_ROUTE = MODEL_ROUTES["/api/chat"]._replace(kind=Kind.READS)
 
 
 @dataclass
@@ -52,32 +52,32 @@ class Endpoints:
             web.get("/sidecar/queue", self._queue),
             web.get(f"/{{prefix:{prefixes.AFTER_FIRST_SLASH}}}/sidecar/queue", self._queue),
             web.get("/metrics", self._scrape),
-            web.get(urls.STATUS, self._for_admin(self._overview)),
-            web.delete(urls.REQUESTS + "/{id}", self._for_admin(self._cancel)),
-            web.delete(urls.REQUESTS, self._for_admin(self._cancel_callers)),
-            web.get(urls.PAUSES, self._for_admin(self._pauses)),
-            web.put(urls.PAUSES, self._for_admin(self._pause)),
-            web.delete(urls.PAUSES, self._for_admin(self._resume)),
-            web.post(urls.RELOAD, self._for_admin(self._reload)),
+            web.get(urls.STATUS, self.for_admin(self._overview)),
+            web.delete(urls.REQUESTS + "/{id}", self.for_admin(self._cancel)),
+            web.delete(urls.REQUESTS, self.for_admin(self._cancel_callers)),
+            web.get(urls.PAUSES, self.for_admin(self._pauses)),
+            web.put(urls.PAUSES, self.for_admin(self._pause)),
+            web.delete(urls.PAUSES, self.for_admin(self._resume)),
+            web.post(urls.RELOAD, self.for_admin(self._reload)),
         ]
 
     async def _health(self, http: web.Request) -> web.Response:
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     async def _ready(self, http: web.Request) -> web.Response:
         """A model that fails does not make it unready, or a load balancer would keep the other models idle."""
         await self.proxy.health.poll()
         breaker = self.driver.views.snapshot(self.driver.clock()).breaker
         if self.proxy.drain.has_begun:
-            return _json({"status": "stopping", "breaker": breaker}, 503)
+            return json_response({"status": "stopping", "breaker": breaker}, 503)
         if self.proxy.access.is_closed:
-            return _json({"status": "configuration refused", "breaker": breaker}, 503)
+            return json_response({"status": "configuration refused", "breaker": breaker}, 503)
         if not self.proxy.health.answers:
-            return _json({"status": "upstream away", "breaker": breaker}, 503)
-        return _json({"status": "ready", "breaker": breaker})
+            return json_response({"status": "upstream away", "breaker": breaker}, 503)
+        return json_response({"status": "ready", "breaker": breaker})
 
     async def _queue(self, http: web.Request) -> web.StreamResponse:
-        asker = await self.proxy.identify(http, _QUEUE_ROUTE)
+        asker = await self.proxy.identify(http, QUEUE_ROUTE)
         try:
             await self.proxy.access.check(asker)
         except Refusal as refusal:
@@ -86,7 +86,7 @@ class Endpoints:
         return web.Response(body=body, headers=headers.own(asker, "application/json"))
 
     async def _scrape(self, http: web.Request) -> web.StreamResponse:
-        if not self.proxy.settings.admin.public_metrics and not self._is_admin(http):
+        if not self.proxy.settings.admin.public_metrics and not self.is_admin(http):
             return _unauthorized()
         self.recorder.flush()
         return web.Response(body=self.metrics.render(), headers={"Content-Type": CONTENT_TYPE})
@@ -94,21 +94,21 @@ class Endpoints:
     async def _overview(self, http: web.Request) -> web.Response:
         limit = http.query.get("limit", "")
         if limit and not (limit.isdecimal() and len(limit) < 10):
-            return _json({"error": "limit must be a whole number"}, 400)
+            return json_response({"error": "limit must be a whole number"}, 400)
         self.recorder.flush()
         overview = await self.status.overview(int(limit) if limit else None, "fold" in http.query)
-        return _json(overview | {"pauses": await self.pausing.rows()} | self.chores_status())
+        return json_response(overview | {"pauses": await self.pausing.rows()} | self.chores_status())
 
     async def _cancel(self, http: web.Request) -> web.Response:
         if self.proxy.exchanges.cancel(http.match_info["id"]):
-            return _json({"cancelled": http.match_info["id"]})
-        return _json({"error": "no request has that id; it may have ended"}, 404)
+            return json_response({"cancelled": http.match_info["id"]})
+        return json_response({"error": "no request has that id; it may have ended"}, 404)
 
     async def _cancel_callers(self, http: web.Request) -> web.Response:
-        return _json({"cancelled": await self.proxy.exchanges.cancel_callers(_selection(http))})
+        return json_response({"cancelled": await self.proxy.exchanges.cancel_callers(_selection(http))})
 
     async def _pauses(self, http: web.Request) -> web.Response:
-        return _json({"pauses": await self.pausing.rows(), "problem": self.pausing.problem})
+        return json_response({"pauses": await self.pausing.rows(), "problem": self.pausing.problem})
 
     async def _pause(self, http: web.Request) -> web.Response:
         seconds = _parameter(http, "for", values.positive_duration) if "for" in http.query else inf
@@ -116,21 +116,21 @@ class Endpoints:
         return await self._pauses(http)
 
     async def _resume(self, http: web.Request) -> web.Response:
-        return _json(await self.pausing.resume(_selection(http)) | {"problem": self.pausing.problem})
+        return json_response(await self.pausing.resume(_selection(http)) | {"problem": self.pausing.problem})
 
     async def _reload(self, http: web.Request) -> web.Response:
         problem = await self.reloader.reload()
-        return _json({"error": problem}, 409) if problem else _json({"status": "in force"})
+        return json_response({"error": problem}, 409) if problem else json_response({"status": "in force"})
 
-    def _for_admin(self, handler: Handler) -> Handler:
+    def for_admin(self, handler: Handler) -> Handler:
         async def guarded(http: web.Request) -> web.StreamResponse:
-            if not self._is_admin(http):
+            if not self.is_admin(http):
                 return _unauthorized()
             return await asyncio.shield(handler(http))  # a client that leaves must not stop it half-way
 
         return guarded
 
-    def _is_admin(self, http: web.Request) -> bool:
+    def is_admin(self, http: web.Request) -> bool:
         sent = http.headers.get("Authorization", "").rpartition(" ")[2]
         return compare_digest(digest(sent), self.token_digest)
 
@@ -148,12 +148,12 @@ def _parameter(http: web.Request, name: str, parse: Callable[[str], T]) -> T:
         raise web.HTTPBadRequest(text=error.decode(), content_type="application/json") from None
 
 
-def _json(content: object, status: int = 200) -> web.Response:
+def json_response(content: object, status: int = 200) -> web.Response:
     return web.Response(status=status, body=msgspec.json.encode(content), content_type="application/json")
 
 
 def _unauthorized() -> web.Response:
     message = "send the admin token as 'Authorization: Bearer TOKEN'; it is in the state folder, or in admin.tokenEnv"
-    response = _json({"error": message}, 401)
+    response = json_response({"error": message}, 401)
     response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -1,0 +1,1 @@
+"""The page at /sidecar/: its files, and what it is told."""

@@ -1,0 +1,54 @@
+"""The queue at one moment, sorted so that any viewer's part of it can be read off without walking it again."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sidecar.core.policy import Account
+from sidecar.protocol.text import Json
+from sidecar.proxy.caller import Caller
+from sidecar.service.admin.queue_view import Place
+from sidecar.service.admin.request_rows import OpenRequest
+from sidecar.service.admin.status import Status
+from sidecar.service.page.owner import Owner, owner_of
+
+FIRSTS_KEPT = 3
+
+
+@dataclass(slots=True)
+class Backlog:
+    """One caller's waiting requests."""
+
+    owner: Owner
+    caller: Caller
+    firsts: list[tuple[OpenRequest, Place]] = field(default_factory=list)
+    count: int = 0
+    last_wait: float | None = None
+
+
+class Board(NamedTuple):
+    running: list[tuple[Caller, Json]]
+    backlogs: list[Backlog]  # by their first request's place
+    by_owner: dict[Owner, list[Backlog]]
+    callers: list[Json]
+    quota_accounts: frozenset[Account]
+
+
+async def draw_board(status: Status, quota_accounts: frozenset[Account]) -> Board:
+    requests = await status.rows.open()
+    callers = await status.callers(requests)
+    backlogs: dict[str, Backlog] = {}  # by id, since anybody can take another's name
+    by_owner: dict[Owner, list[Backlog]] = defaultdict(list)
+    async for place in status.rows.places(requests):
+        request = requests[place.ticket]
+        caller = request.exchange.caller
+        backlog = backlogs.get(caller.id)
+        if not backlog:
+            backlog = backlogs[caller.id] = Backlog(owner_of(caller), caller)
+            by_owner[backlog.owner].append(backlog)
+        if backlog.count < FIRSTS_KEPT:
+            backlog.firsts.append((request, place))
+        backlog.count += 1
+        backlog.last_wait = place.seconds_to_come
+    running = [(requests[ticket].exchange.caller, row) for ticket, row in status.rows.running(requests).items()]
+    return Board(running, list(backlogs.values()), dict(by_owner), callers, quota_accounts)

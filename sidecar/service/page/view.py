@@ -1,0 +1,133 @@
+"""The GPU and the queue now, as the page shows them to a visitor or to an operator."""
+
+import asyncio
+from collections.abc import Iterator
+
+from sidecar.core.policy import Account
+from sidecar.protocol.text import Json
+from sidecar.proxy.caller import Caller
+from sidecar.proxy.chores import in_slices
+from sidecar.proxy.exchange import Exchange
+from sidecar.proxy.pauses import EVERYBODY
+from sidecar.service.admin.endpoints import Endpoints
+from sidecar.service.admin.request_rows import ms
+from sidecar.service.page.board import FIRSTS_KEPT, Backlog, Board, draw_board
+from sidecar.service.page.own_use import OwnUse
+from sidecar.service.page.owner import Owner, owner_of, owner_of_visit
+from sidecar.service.page.privacy import Privacy
+from sidecar.service.page.shared import Shared
+
+ROWS_FOR_OPERATOR = 50
+ROWS_FOR_VISITOR = 10
+
+
+class View:
+    def __init__(self, endpoints: Endpoints, own_use: OwnUse) -> None:
+        self._endpoints = endpoints
+        self._proxy = endpoints.proxy
+        self._status = endpoints.status
+        self._own_use = own_use
+        self._board = Shared[Board]()
+        self._notes = Shared[Json]()
+        self._turn = asyncio.Lock()
+
+    async def for_operator(self, visit: Exchange) -> Json:
+        notes = await self._notes.get(self._operators_notes)
+        board = await self._board_in_turn()
+        return (
+            self._status.summary()
+            | self._outlook(visit, board)
+            | notes
+            | {
+                "isOperator": True,
+                "running": [row for _, row in board.running],
+                "waiting": [row for backlog in board.backlogs[:ROWS_FOR_OPERATOR] for row in self._rows(backlog, 1)],
+                "callers": board.callers[:ROWS_FOR_OPERATOR],
+                "callerCount": len(board.callers),
+            }
+        )
+
+    async def for_visitor(self, visit: Exchange) -> Json:
+        owner = owner_of_visit(visit)
+        use = await self._own_use.of(owner) if owner else None
+        board = await self._board_in_turn()
+        privacy = Privacy(visit.caller.rights, self._proxy.catalog, self._proxy.settings.admin.public_status)
+        outlook = self._outlook(visit, board)
+        callers = privacy.callers(board.callers)
+        return (
+            privacy.summary(self._status.summary())
+            | outlook
+            | {
+                "isOperator": False,
+                "estimatedFor": privacy.model(outlook["estimatedFor"]),
+                "running": [privacy.request(row, owner_of(caller) == owner) for caller, row in board.running],
+                "waiting": self._visitors_rows(board, owner, privacy),
+                "callers": callers[:ROWS_FOR_VISITOR],
+                "callerCount": len(callers),
+                "you": await self._you(visit.caller, owner, board) | {"use": use} if owner else None,
+            }
+        )
+
+    async def _board_in_turn(self) -> Board:
+        """All who waited for a new board would go on at once, and together keep the streams waiting."""
+        board = await self._board.get(lambda: draw_board(self._status, self._endpoints.driver.views.quota_accounts()))
+        async with self._turn:
+            await asyncio.sleep(0)
+        return board
+
+    async def _operators_notes(self) -> Json:
+        problems = self._endpoints.chores_status()["problems"]
+        return {"advice": self._status.advice(), "problems": problems, "pauses": await self._endpoints.pausing.rows()}
+
+    def _outlook(self, visit: Exchange, board: Board) -> Json:
+        model = self._status.busiest_model()
+        return {
+            "estimatedWaitMs": ms(self._proxy.tickets.forecast_for(visit, model, 0)),
+            "estimatedFor": model,
+            "waitingCallers": len(board.backlogs),
+            "everybodyIsPaused": EVERYBODY in self._proxy.tickets.pauses,
+        }
+
+    def _visitors_rows(self, board: Board, owner: Owner | None, privacy: Privacy) -> list[Json]:
+        """The head of the queue, and the visitor's own requests wherever they are."""
+        own = board.by_owner.get(owner, []) if owner else []
+        others = [backlog for backlog in board.backlogs[:ROWS_FOR_VISITOR] if backlog.owner != owner]
+        rows = [privacy.request(row, False) for backlog in others for row in self._rows(backlog, 1)]
+        for backlog in own[:ROWS_FOR_VISITOR]:
+            rows += [privacy.request(row, True) for row in self._rows(backlog, FIRSTS_KEPT)]
+        return sorted(rows, key=lambda row: row["position"])
+
+    def _rows(self, backlog: Backlog, most: int) -> Iterator[Json]:
+        """The last of them stands for the rest too."""
+        shown = backlog.firsts[:most]
+        for number, (request, place) in enumerate(shown, 1):
+            behind = backlog.count - number if number == len(shown) else 0
+            rest = {"behind": behind, "lastWaitMs": ms(backlog.last_wait) if behind else None}
+            yield self._status.rows.waiting_row(request, place) | rest
+
+    async def _you(self, visitor: Caller, owner: Owner, board: Board) -> Json:
+        backlogs = board.by_owner.get(owner, [])
+        callers = [backlog.caller for backlog in backlogs[:ROWS_FOR_VISITOR]]
+        callers += [caller for caller, _ in board.running if owner_of(caller) == owner]
+        return {
+            "name": owner.name,
+            "hasKey": owner.has_key,
+            "waiting": sum(backlog.count for backlog in backlogs),
+            "isPaused": any(map(self._proxy.tickets.pauses.holds, (visitor, *callers))),
+            "quotas": await self._quotas(visitor, callers, owner, board),
+        }
+
+    async def _quotas(self, visitor: Caller, callers: list[Caller], owner: Owner, board: Board) -> list[Json]:
+        """Those of the owner's programs and users. The browser's own stands in where none of them has a count yet."""
+        quotas_of = self._proxy.tickets.quotas_of
+        accounts = {account for caller in callers for account in quotas_of(caller)}
+        accounts |= {account async for account in in_slices(board.quota_accounts) if _is_of(account, owner)}
+        counted = {(account.rule, account.unit) for account in accounts}
+        accounts |= {account for account in quotas_of(visitor) if (account.rule, account.unit) not in counted}
+        rows = await self._status.quotas(sorted(accounts))
+        return sorted(rows, key=lambda row: row["remaining"] / max(row["limit"], 1))[:ROWS_FOR_VISITOR]
+
+
+def _is_of(account: Account, owner: Owner) -> bool:
+    counted_by, _, name = account.key.partition(":")
+    return counted_by == "caller" and owner.has_id(name)
