@@ -15,18 +15,19 @@ from rich.console import Console
 from rich.live import Live
 from rich.table import Column, Table
 
-from sidecar.cli import Failure, text
+from sidecar.cli import Failure, demo_team, text
 from sidecar.cli.demo_scenes import ANSWER_SECONDS, TOKENS, Flood, LongAnswer, Scene
 from sidecar.service import state_folder
 from sidecar.simulation.engine import Profile
 from sidecar.simulation.ollama import SimulatedOllama
 
 GIVE_UP_SECONDS = 60
+PROFILE = Profile(prompt_rate=1e9, output_rate=TOKENS / ANSWER_SECONDS, load_seconds=0, continues=True)
 
 
 def run(arguments: Namespace) -> None:
     try:
-        asyncio.run(_demo(text.console()))
+        asyncio.run(_demo(text.console(), arguments.page))
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
     except (TimeoutError, ExceptionGroup) as error:
@@ -34,25 +35,38 @@ def run(arguments: Namespace) -> None:
         raise Failure(f"the demo did not finish: {cause}") from None
 
 
-async def _demo(console: Console) -> None:
+async def _demo(console: Console, shows_page: bool) -> None:
     task = asyncio.current_task()
     assert task
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)  # so that the proxy is stopped too
     console.print("The GPU in this demo is simulated, so it needs no Ollama. The proxy is real.", style="bold")
+    await (_explore(console) if shows_page else _compare(console))
+
+
+async def _explore(console: Console) -> None:
+    async with _simulated_gpu(demo_team.PROFILE) as upstream, _sidecar(upstream, demo_team.CONFIG) as (url, token):
+        console.print(f"\nAn invented team is at work. Open {url}/sidecar/", soft_wrap=True)
+        console.print(f"To see it as the operator, sign in with {token}", soft_wrap=True)
+        console.print("\nCtrl-C ends the demo.")
+        await demo_team.keep_busy(url)
+
+
+async def _compare(console: Console) -> None:
     answers = LongAnswer(), LongAnswer()
     floods = Flood(), Flood()
-    async with asyncio.timeout(GIVE_UP_SECONDS), _simulated_gpu() as upstream, _sidecar(upstream) as sidecar:
+    async with asyncio.timeout(GIVE_UP_SECONDS), _simulated_gpu(PROFILE) as upstream, _sidecar(upstream) as (url, _):
         for direct, proxied in (answers, floods):
             console.print("", direct.story, sep="\n")
             await _show(console, "Without the sidecar: first come, first served", direct, upstream)
-            await _show(console, "With the sidecar, and no configuration", proxied, sidecar)
+            await _show(console, "With the sidecar, and no configuration", proxied, url)
     results = Table("(simulated GPU)", Column("without", justify="right"), Column("with", justify="right"), box=None)
     results.add_row("alice waited behind the agent", *(f"{scene.first_word:.2f} s" for scene in answers))
     results.add_row("the agent's answer was", *("whole" if scene.is_whole else "damaged" for scene in answers))
     results.add_row("alice waited behind the batch", *(f"{scene.first_word:.2f} s" for scene in floods))
     results.add_row("the batch took", *(f"{scene.seconds:.2f} s" for scene in floods))
     console.print("", results)
-    console.print("\nTo put it in front of your own Ollama: ollama-sidecar serve")
+    console.print("\nTo explore its page in a browser: ollama-sidecar demo --page")
+    console.print("To put it in front of your own Ollama: ollama-sidecar serve")
 
 
 async def _show(console: Console, title: str, scene: Scene, url: str) -> None:
@@ -63,11 +77,8 @@ async def _show(console: Console, title: str, scene: Scene, url: str) -> None:
 
 
 @asynccontextmanager
-async def _simulated_gpu() -> AsyncIterator[str]:
-    ollama = SimulatedOllama(
-        Profile(prompt_rate=1e9, output_rate=TOKENS / ANSWER_SECONDS, load_seconds=0, continues=True)
-    )
-    runner = web.AppRunner(ollama.application(), shutdown_timeout=0.1)
+async def _simulated_gpu(profile: Profile) -> AsyncIterator[str]:
+    runner = web.AppRunner(SimulatedOllama(profile).application(), shutdown_timeout=0.1)
     await runner.setup()
     try:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -77,11 +88,14 @@ async def _simulated_gpu() -> AsyncIterator[str]:
 
 
 @asynccontextmanager
-async def _sidecar(upstream: str) -> AsyncIterator[str]:
-    """`serve` itself, on a free port and with a state folder that is thrown away."""
+async def _sidecar(upstream: str, config: str = "{}") -> AsyncIterator[tuple[str, str]]:
+    """`serve` itself, on a free port and with a state folder that is thrown away. Yields its URL and admin token."""
     with TemporaryDirectory(prefix="ollama-sidecar-demo-") as folder:
+        file = Path(folder, "config.yaml")
+        file.write_text(config)
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "sidecar", "serve", "--listen", "127.0.0.1:0", "--upstream", upstream),
+            *("--config", file),
             cwd=Path(__file__).parents[2],  # this package, even if the user's folder has another of its name
             env=os.environ | {"STATE_DIRECTORY": folder},
             stdout=asyncio.subprocess.DEVNULL,
@@ -92,7 +106,7 @@ async def _sidecar(upstream: str) -> AsyncIterator[str]:
                 if process.returncode is not None:
                     raise Failure("the proxy did not start")
                 await asyncio.sleep(0.02)
-            yield f"http://{address}"
+            yield f"http://{address}", state_folder.admin_token(Path(folder))
         finally:
             with suppress(ProcessLookupError):
                 process.kill()

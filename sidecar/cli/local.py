@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlencode
@@ -21,15 +21,23 @@ if TYPE_CHECKING:
 TIMEOUT = 5.0
 
 
+class NoToken(Failure):
+    """No admin token is to be had, unlike one that is wrong or whose service is down."""
+
+
 class Service(NamedTuple):
     address: str
-    token: str
+    token: str  # a visitor's is a key, or empty
+    base: str = ""  # a reverse proxy's sub-path
+    is_tls: bool = False
 
     def ask(self, method: str, path: str) -> tuple[int, bytes]:
         # Unlike urllib, http.client uses no proxy and follows no redirect, so the token goes nowhere else.
+        kind = HTTPSConnection if self.is_tls else HTTPConnection
+        headers = {"Authorization": f"Bearer {self.token}".encode()} if self.token else {}
         try:
-            with closing(HTTPConnection(self.address, timeout=TIMEOUT)) as connection:
-                connection.request(method, path, headers={"Authorization": f"Bearer {self.token}".encode()})
+            with closing(kind(self.address, timeout=TIMEOUT)) as connection:
+                connection.request(method, self.base + path, headers=headers)
                 response = connection.getresponse()
                 return response.status, response.read()
         except OSError as error:
@@ -60,6 +68,15 @@ class Service(NamedTuple):
                 return status
         raise Failure(f"what answers at {self.address} is not a sidecar")
 
+    def view(self) -> Json:
+        code, body = self.ask("GET", urls.VIEW)
+        with suppress(ValueError, LookupError, TypeError):
+            answer: Json = json.loads(body)
+            if code == 200 and "you" in answer:
+                return answer
+            raise Failure(f"the sidecar at {self.address} says: {escaped(str(answer['error']))}")
+        raise Failure(f"what answers at {self.address} is not a sidecar, or is an older release")
+
 
 def folders() -> list[Path]:
     """Where state may be: the folder that was named, or else the user's own and then the systemd service's."""
@@ -76,8 +93,9 @@ def not_readable(folder: Path) -> Failure:
 
 def connect(config: Path | None, limit: int | None, is_folded: bool = False) -> tuple[Service, Json]:
     """The first sidecar that answers, and its status. An address outlives its service, so each is tried."""
-    settings = _load(config) if config else None
+    settings = load_settings(config) if config else None
     problems: list[str] = []
+    is_unreadable = False
     for folder in folders()[-1:] if config == paths.CONFIG else folders():
         try:
             for service in _candidates(folder, settings):
@@ -86,12 +104,14 @@ def connect(config: Path | None, limit: int | None, is_folded: bool = False) -> 
                 except Failure as failure:
                     problems.append(str(failure))
         except PermissionError:
+            is_unreadable = True
             problems.append(str(not_readable(folder)))
         except Failure as failure:
             problems.append(str(failure))
     looked_in = " or ".join(map(str, folders()))
     nothing = f"found no sidecar's address and token in {looked_in}; start one with `ollama-sidecar serve`"
-    raise Failure("\n  and ".join(dict.fromkeys(problems)) or nothing)
+    kind = NoToken if is_unreadable or not problems else Failure
+    raise kind("\n  and ".join(dict.fromkeys(problems)) or nothing)
 
 
 def _candidates(folder: Path, settings: "Settings | None") -> Iterator[Service]:
@@ -106,7 +126,7 @@ def _candidates(folder: Path, settings: "Settings | None") -> Iterator[Service]:
         yield Service(address, token)
         # Only now: the file is slow to load, and `status` must work while it is broken.
         if folder == state_folder.SYSTEM_FOLDER and paths.CONFIG.exists():
-            variable = _load(paths.CONFIG).admin.token_env
+            variable = load_settings(paths.CONFIG).admin.token_env
             yield from [Service(address, _from_environment(variable))] if variable else []
 
 
@@ -126,7 +146,7 @@ def _from_environment(variable: str) -> str:
         raise Failure(f"{error}; set it to the admin token") from None
 
 
-def _load(config: Path) -> "Settings":
+def load_settings(config: Path) -> "Settings":
     from sidecar.config.load import ConfigError, load  # slow to import, and seldom needed
 
     try:

@@ -3,13 +3,13 @@
 import json
 from argparse import Namespace
 
-from sidecar.cli import local, text, view
+from sidecar.cli import text, view, visitor
 
 MOST_WAITING = 20
 
 
 def run(arguments: Namespace) -> None:
-    service, status = local.connect(arguments.config, None if arguments.json else MOST_WAITING)
+    service, status = visitor.connect(arguments.config, None if arguments.json else MOST_WAITING)
     if arguments.json:
         print(json.dumps(status))
         return

@@ -16,18 +16,20 @@ from rich.console import Console, Group
 from rich.control import Control
 from rich.text import Text
 
-from sidecar.cli import Failure, local, resume, text, view
+from sidecar.cli import Failure, resume, text, view, visitor
 from sidecar.service.admin import urls
 
 REFRESH_SECONDS = 1.0
 _HELP = "q quits; ↑ ↓ choose a caller; p pauses it, r resumes it, c cancels its requests"
+_VISITORS_HELP = "q quits; run it with sudo to see every caller, and to pause or cancel"
 _KEY = re.compile(rb"\x1b[\[O][0-9;]*.|.", re.DOTALL)
 _STEPS = {b"\x1b[A": -1, b"\x1bOA": -1, b"k": -1, b"\x1b[B": 1, b"\x1bOB": 1, b"j": 1}
 
 
 class _Top:
     def __init__(self, config: Path | None, console: Console) -> None:
-        self.footer = _HELP
+        self.message = ""
+        self.help = _HELP
         self._config = config
         self._console = console
         self._callers: list[str] = []
@@ -39,14 +41,16 @@ class _Top:
         self._console.size = columns or 80, rows or 24
         height = self._console.height
         # Found anew each time: a restart may change its address and its token.
-        self._service, status = local.connect(self._config, height, is_folded=True)
-        self._callers = [caller["caller"] for caller in status["callers"]]
+        self._service, status = visitor.connect(self._config, height, is_folded=True)
+        is_visitor = view.is_for_visitor(status)
+        self.help = _VISITORS_HELP if is_visitor else _HELP
+        self._callers = [] if is_visitor else [caller["caller"] for caller in status["callers"]]
         return view.render(self._service.address, status, self._console, max(1, height - 1), self._selected)
 
     def press(self, key: bytes) -> None:
         is_confirmed = self._is_cancelling and key in (b"c", b"y")
         self._is_cancelling = False
-        self.footer = _HELP
+        self.message = ""
         if key in _STEPS and self._callers:
             at = self._callers.index(self._selected) + _STEPS[key] if self._selected in self._callers else 0
             self._selected = self._callers[min(max(at, 0), len(self._callers) - 1)]
@@ -57,15 +61,15 @@ class _Top:
         query = {"caller": caller, "exact": ""}
         if is_confirmed:
             count = self._service.act("DELETE", urls.REQUESTS, query)["cancelled"]
-            self.footer = f"Cancelled {text.counted(count, 'request')} of {caller}."
+            self.message = f"Cancelled {text.counted(count, 'request')} of {caller}."
         elif key == b"c":
             self._is_cancelling = True
-            self.footer = f"Press c again to end every request of {caller}."
+            self.message = f"Press c again to end every request of {caller}."
         elif key == b"p":
             self._service.act("PUT", urls.PAUSES, query)
-            self.footer = f"Paused {caller}; r resumes it."
+            self.message = f"Paused {caller}; r resumes it."
         elif key == b"r":
-            self.footer = resume.report(caller, self._service.act("DELETE", urls.PAUSES, query))
+            self.message = resume.report(caller, self._service.act("DELETE", urls.PAUSES, query))
 
 
 def run(arguments: Namespace) -> None:
@@ -79,7 +83,7 @@ def run(arguments: Namespace) -> None:
         while True:
             gap = [Text()] * (console.height - 1 - len(lines))
             console.control(Control.home())
-            screen.update(Group(*lines, *gap, text.plain(top.footer, "dim")))
+            screen.update(Group(*lines, *gap, text.plain(top.message or top.help, "dim")))
             keys = _keys_within(REFRESH_SECONDS)
             if b"q" in keys or b"Q" in keys:
                 return

@@ -1,12 +1,14 @@
 """The status as lines of text, for `status` and `top`."""
 
 from math import ceil
+from operator import itemgetter
 from urllib.parse import urlsplit
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from sidecar.cli import visitor_notes
 from sidecar.cli.text import counted, duration, plain, shortened, table, whom
 from sidecar.protocol.text import Json
 
@@ -21,13 +23,9 @@ def render(
     address: str, status: Json, console: Console, height: int | None = None, selected: str | None = None
 ) -> list[Text]:
     """With a `height`, the lists are shortened to fit into it. `selected` is a caller."""
-    head = _head(address, status, console.width) + _notes(_warnings(status), "Problem", "bold red", console)
-    head += _notes(list(map(_pause, status["pauses"])), "Paused", "bold yellow", console)
-    head += _notes(_without_key(status["withoutKey"]), "Without a key", "yellow", console)
-    head += _notes(
-        [_why_not_resumable(model) for model in status["models"] if _is_limited(model)], "Note", "dim", console
-    )
-    advice = _notes(status["advice"], "Advice", "yellow", console)
+    notes = _visitors_notes if is_for_visitor(status) else _operators_notes
+    head = _head(address, status, console.width) + notes(status, console)
+    advice = _notes(status.get("advice", []), "Advice", "yellow", console)
     requests, callers = (
         len(status["running"]) + len(status["waiting"]),
         min(len(status["callers"]), height or _MOST_CALLERS),
@@ -44,9 +42,33 @@ def render(
     return lines[:height]
 
 
+def is_for_visitor(status: Json) -> bool:
+    return "you" in status
+
+
+def _operators_notes(status: Json, console: Console) -> list[Text]:
+    limited = [_why_not_resumable(model) for model in status["models"] if _is_limited(model)]
+    return [
+        *_notes(_warnings(status), "Problem", "bold red", console),
+        *_notes(list(map(_pause, status["pauses"])), "Paused", "bold yellow", console),
+        *_notes(_without_key(status["withoutKey"]), "Without a key", "yellow", console),
+        *_notes(limited, "Note", "dim", console),
+    ]
+
+
+def _visitors_notes(status: Json, console: Console) -> list[Text]:
+    return [
+        *_notes(visitor_notes.problems(status), "Problem", "bold red", console),
+        *_notes(visitor_notes.pauses(status), "Paused", "bold yellow", console),
+        *_notes(visitor_notes.own(status), "You", "bold", console),
+        *_notes(visitor_notes.quotas(status), "Quota", "bold", console),
+    ]
+
+
 def _head(address: str, status: Json, width: int) -> list[Text]:
     title = plain(f"ollama-sidecar {status['version']}", "bold")
-    title += plain(f" at {address} for {status['upstream']['url']}, up {duration(status['uptimeSeconds'])}", "not bold")
+    viewed = "without the admin token" if is_for_visitor(status) else f"for {status['upstream']['url']}"
+    title += plain(f" at {address} {viewed}, up {duration(status['uptimeSeconds'])}", "not bold")
     counts = plain(f"{len(status['running']):,} running, {status['depth']:,} waiting", "bold")
     history = status["depthHistory"][-max(1, width - 52) :]
     if peak := max(history, default=0):
@@ -101,7 +123,8 @@ def _notes(notes: list[str], label: str, style: str, console: Console) -> list[T
 def _requests(status: Json, most: int, console: Console) -> list[Text]:
     # Many slots must not hide everybody who waits.
     running = status["running"][: max(most - len(status["waiting"]), ceil(most / 2))]
-    waiting = status["waiting"][: most - len(running)]
+    own_first = sorted(status["waiting"], key=lambda request: not request.get("isOwn"))
+    waiting = sorted(own_first[: most - len(running)], key=itemgetter("position"))
     rows = [_request(r, "run", "", _doing(r), "green") for r in running]
     for r in waiting:
         style = "" if r["reason"] in ("other callers", "own requests") else "yellow"
@@ -110,7 +133,7 @@ def _requests(status: Json, most: int, console: Console) -> list[Text]:
     if not rows:
         return []
     heads = ("#", "ID", "CALLER", "MODEL", "WAITED", "STARTS", "WHY")
-    _put_names(rows, heads, [request["caller"] for request in running + waiting], console)
+    _put_names(rows, heads, [request["caller"] or "(someone else)" for request in running + waiting], console)
     folded = sum(request.get("behind", 0) for request in waiting)
     return table(heads, rows, console, (0, 4, 5)) + _more(len(status["running"]) + status["depth"] - len(rows) - folded)
 
@@ -127,7 +150,7 @@ def _put_names(rows: list[list[Text]], heads: tuple[str, ...], names: list[str],
 
 
 def _doing(request: Json) -> str:
-    where = f"on {urlsplit(request['server']).netloc}" if request["server"] else request["state"]
+    where = f"on {urlsplit(request['server']).netloc}" if request.get("server") else request["state"]
     return f"{where} {duration(request['runningMs'] / 1000)}"
 
 
@@ -138,9 +161,9 @@ def _request(request: Json, place: str, starts: str, why: str, style: str) -> li
         why += f" (gave way {request['interruptions']}x, lost {duration(request['wastedMs'] / 1000)})"
     return [
         plain(place, style),
-        plain(request["id"], "dim"),
-        plain(more + priority),
-        plain(request["model"]),
+        plain(request["id"] or "", "dim"),
+        plain(more + priority, "bold" if request.get("isOwn") else ""),
+        plain(request["model"] or ""),
         plain(duration(request["waitedMs"] / 1000)),
         plain(starts),
         plain(why, style),

@@ -43,6 +43,16 @@ class Caller(Struct, frozen=True):
         """A key's name stands for its users too."""
         return (self.name, self.key.name) if self.key else (self.name,)
 
+    @property
+    def place(self) -> str:
+        """The source without its program."""
+        return self.source.rpartition("/")[0]
+
+    @property
+    def owner(self) -> str:
+        """Who may see its requests on the page: whoever has its key or, without one, is at the same place."""
+        return f"key:{self.key.name}" if self.key else self.place
+
     def under(self, settings: Settings) -> "Caller":
         """With its key and its rights as these settings have them. Names that it chose itself may only cost it."""
         if not self.key and not settings.callers:
@@ -51,7 +61,7 @@ class Caller(Struct, frozen=True):
         rights = rights_of(settings.callers, key, (*self.names, self.source))
         is_believed = not settings.auth.keys or (key and key.forwards_users)
         if settings.callers and not is_believed:
-            place = f"{self.source.rpartition('/')[0]}/{_ANY_PROGRAM}"
+            place = f"{self.place}/{_ANY_PROGRAM}"
             rights = rights.least(rights_of(settings.callers, key, (key.name, place) if key else (place,)))
         return replace(self, key=key, rights=rights)
 

@@ -52,6 +52,7 @@ class Record(Struct, frozen=True):
     detail: str | None
     seconds: float
     began: float = 0.0  # by the scheduler's clock
+    owner: str = ""
     names_user: bool = False
     is_configured: bool = False  # the caller is a key's own name, of which there are only so many
     lacks_key: bool = False  # on a route that reads one
@@ -93,6 +94,7 @@ def record_of(exchange: Exchange, model_exists: bool, now: float) -> Record:
         detail=detail,
         seconds=now - exchange.began,
         began=exchange.began,
+        owner=caller.owner,
         names_user=bool(caller.user),
         is_configured=bool(caller.key) and not caller.user,
         lacks_key=not caller.key and exchange.route.kind is not Kind.OPEN,

@@ -10,7 +10,6 @@ from sidecar.proxy.caller import Caller
 from sidecar.service.admin.queue_view import Place
 from sidecar.service.admin.request_rows import OpenRequest
 from sidecar.service.admin.status import Status
-from sidecar.service.page.owner import Owner, owner_of
 
 FIRSTS_KEPT = 3
 
@@ -19,7 +18,6 @@ FIRSTS_KEPT = 3
 class Backlog:
     """One caller's waiting requests."""
 
-    owner: Owner
     caller: Caller
     firsts: list[tuple[OpenRequest, Place]] = field(default_factory=list)
     count: int = 0
@@ -29,7 +27,7 @@ class Backlog:
 class Board(NamedTuple):
     running: list[tuple[Caller, Json]]
     backlogs: list[Backlog]  # by their first request's place
-    by_owner: dict[Owner, list[Backlog]]
+    by_owner: dict[str, list[Backlog]]
     callers: list[Json]
     quota_accounts: frozenset[Account]
 
@@ -38,14 +36,14 @@ async def draw_board(status: Status, quota_accounts: frozenset[Account]) -> Boar
     requests = await status.rows.open()
     callers = await status.callers(requests)
     backlogs: dict[str, Backlog] = {}  # by id, since anybody can take another's name
-    by_owner: dict[Owner, list[Backlog]] = defaultdict(list)
+    by_owner: dict[str, list[Backlog]] = defaultdict(list)
     async for place in status.rows.places(requests):
         request = requests[place.ticket]
         caller = request.exchange.caller
         backlog = backlogs.get(caller.id)
         if not backlog:
-            backlog = backlogs[caller.id] = Backlog(owner_of(caller), caller)
-            by_owner[backlog.owner].append(backlog)
+            backlog = backlogs[caller.id] = Backlog(caller)
+            by_owner[caller.owner].append(backlog)
         if backlog.count < FIRSTS_KEPT:
             backlog.firsts.append((request, place))
         backlog.count += 1

@@ -43,7 +43,7 @@ class Privacy:
         return callers if self._shows_names else []
 
     def model(self, name: str) -> str | None:
-        """Only one that the visitor's own list of models has. The name of one that does not exist is a caller's text."""
+        """Only one that the visitor may use. The name of one that does not exist is a caller's own text."""
         return name if self._catalog.exists(name) and self._rights.allows(name) else None
 
 

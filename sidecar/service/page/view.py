@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterator
 
-from sidecar.core.policy import Account
 from sidecar.protocol.text import Json
 from sidecar.proxy.caller import Caller
 from sidecar.proxy.chores import in_slices
@@ -12,9 +11,10 @@ from sidecar.proxy.pauses import EVERYBODY
 from sidecar.service.admin.endpoints import Endpoints
 from sidecar.service.admin.request_rows import ms
 from sidecar.service.page.board import FIRSTS_KEPT, Backlog, Board, draw_board
-from sidecar.service.page.own_use import OwnUse
-from sidecar.service.page.owner import Owner, owner_of, owner_of_visit
+from sidecar.service.page.charts import own_use
+from sidecar.service.page.owner import owner_of
 from sidecar.service.page.privacy import Privacy
+from sidecar.service.page.reader import Reader
 from sidecar.service.page.shared import Shared
 
 ROWS_FOR_OPERATOR = 50
@@ -22,11 +22,11 @@ ROWS_FOR_VISITOR = 10
 
 
 class View:
-    def __init__(self, endpoints: Endpoints, own_use: OwnUse) -> None:
+    def __init__(self, endpoints: Endpoints, reader: Reader) -> None:
         self._endpoints = endpoints
         self._proxy = endpoints.proxy
         self._status = endpoints.status
-        self._own_use = own_use
+        self._reader = reader
         self._board = Shared[Board]()
         self._notes = Shared[Json]()
         self._turn = asyncio.Lock()
@@ -48,8 +48,8 @@ class View:
         )
 
     async def for_visitor(self, visit: Exchange) -> Json:
-        owner = owner_of_visit(visit)
-        use = await self._own_use.of(owner) if owner else None
+        owner = owner_of(visit)
+        use = await self._reader.read(own_use, owner) if owner else None
         board = await self._board_in_turn()
         privacy = Privacy(visit.caller.rights, self._proxy.catalog, self._proxy.settings.admin.public_status)
         outlook = self._outlook(visit, board)
@@ -60,11 +60,11 @@ class View:
             | {
                 "isOperator": False,
                 "estimatedFor": privacy.model(outlook["estimatedFor"]),
-                "running": [privacy.request(row, owner_of(caller) == owner) for caller, row in board.running],
+                "running": [privacy.request(row, caller.owner == owner) for caller, row in board.running],
                 "waiting": self._visitors_rows(board, owner, privacy),
                 "callers": callers[:ROWS_FOR_VISITOR],
                 "callerCount": len(callers),
-                "you": await self._you(visit.caller, owner, board) | {"use": use} if owner else None,
+                "you": await self._you(visit.caller, board) | {"use": use} if owner else None,
             }
         )
 
@@ -88,10 +88,10 @@ class View:
             "everybodyIsPaused": EVERYBODY in self._proxy.tickets.pauses,
         }
 
-    def _visitors_rows(self, board: Board, owner: Owner | None, privacy: Privacy) -> list[Json]:
+    def _visitors_rows(self, board: Board, owner: str | None, privacy: Privacy) -> list[Json]:
         """The head of the queue, and the visitor's own requests wherever they are."""
         own = board.by_owner.get(owner, []) if owner else []
-        others = [backlog for backlog in board.backlogs[:ROWS_FOR_VISITOR] if backlog.owner != owner]
+        others = [backlog for backlog in board.backlogs[:ROWS_FOR_VISITOR] if backlog.caller.owner != owner]
         rows = [privacy.request(row, False) for backlog in others for row in self._rows(backlog, 1)]
         for backlog in own[:ROWS_FOR_VISITOR]:
             rows += [privacy.request(row, True) for row in self._rows(backlog, FIRSTS_KEPT)]
@@ -105,29 +105,32 @@ class View:
             rest = {"behind": behind, "lastWaitMs": ms(backlog.last_wait) if behind else None}
             yield self._status.rows.waiting_row(request, place) | rest
 
-    async def _you(self, visitor: Caller, owner: Owner, board: Board) -> Json:
-        backlogs = board.by_owner.get(owner, [])
+    async def _you(self, visitor: Caller, board: Board) -> Json:
+        backlogs = board.by_owner.get(visitor.owner, [])
         callers = [backlog.caller for backlog in backlogs[:ROWS_FOR_VISITOR]]
-        callers += [caller for caller, _ in board.running if owner_of(caller) == owner]
+        callers += [caller for caller, _ in board.running if caller.owner == visitor.owner]
         return {
-            "name": owner.name,
-            "hasKey": owner.has_key,
+            "name": _name(visitor),
+            "hasKey": bool(visitor.key),
             "waiting": sum(backlog.count for backlog in backlogs),
             "isPaused": any(map(self._proxy.tickets.pauses.holds, (visitor, *callers))),
-            "quotas": await self._quotas(visitor, callers, owner, board),
+            "quotas": await self._quotas(visitor, callers, board),
         }
 
-    async def _quotas(self, visitor: Caller, callers: list[Caller], owner: Owner, board: Board) -> list[Json]:
-        """Those of the owner's programs and users. The browser's own stands in where none of them has a count yet."""
+    async def _quotas(self, visitor: Caller, callers: list[Caller], board: Board) -> list[Json]:
+        """Of the visitor's programs and users, the emptiest first. The browser's stands in for one still unused."""
         quotas_of = self._proxy.tickets.quotas_of
+        own_keys = f"caller:{_name(visitor)}/"
         accounts = {account for caller in callers for account in quotas_of(caller)}
-        accounts |= {account async for account in in_slices(board.quota_accounts) if _is_of(account, owner)}
+        accounts |= {account async for account in in_slices(board.quota_accounts) if account.key.startswith(own_keys)}
         counted = {(account.rule, account.unit) for account in accounts}
-        accounts |= {account for account in quotas_of(visitor) if (account.rule, account.unit) not in counted}
+        accounts |= {
+            account for account in quotas_of(visitor) if visitor.key or (account.rule, account.unit) not in counted
+        }
         rows = await self._status.quotas(sorted(accounts))
         return sorted(rows, key=lambda row: row["remaining"] / max(row["limit"], 1))[:ROWS_FOR_VISITOR]
 
 
-def _is_of(account: Account, owner: Owner) -> bool:
-    counted_by, _, name = account.key.partition(":")
-    return counted_by == "caller" and owner.has_id(name)
+def _name(visitor: Caller) -> str:
+    """With which the ids of all its own callers begin."""
+    return visitor.key.name if visitor.key else visitor.place

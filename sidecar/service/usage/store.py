@@ -42,6 +42,7 @@ class UsageStore:
         self._unwritten = Batch()
         self._day = ""
         self._rows_today: set[tuple[str, str]] = set()
+        self._owners_today: set[str] = set()
         self._restored_day = ""
         self._stopping = asyncio.Event()
 
@@ -70,6 +71,7 @@ class UsageStore:
         waited = queue.ticket.wait.total
         self._unwritten.add_usage(row, (1, usage.estimated, *used, waited, cost))
         self._add_to_totals(row, hour, Sums(1, 0, *used, cost, waits.one(waited + entry.load_seconds)))
+        self._add_to_owner(record.owner, Sums(1, 0, *used, cost))
         if queue.load_payer:
             payers_row = self._row_for(queue.load_payer, model, False)
             self._unwritten.add_usage(payers_row, (0, 0, 0, 0, entry.load_seconds, 0.0, 0.0))
@@ -135,6 +137,7 @@ class UsageStore:
         if day != self._day:
             self._day = day
             self._rows_today = set()
+            self._owners_today = set()
 
     def _row_for(self, caller: str, model: str, is_configured: bool) -> tuple[str, str, str]:
         self._begin_rows(today())
@@ -146,6 +149,11 @@ class UsageStore:
         day, caller, model = row
         for key in (("caller", day, caller), ("model", day, model), ("hour", day, hour)):
             self._unwritten.add_total(key, sums)
+
+    def _add_to_owner(self, owner: str, sums: Sums) -> None:
+        if len(self._owners_today) < ROWS_A_DAY or owner in self._owners_today:
+            self._owners_today.add(owner)
+            self._unwritten.add_total(("owner", self._day, owner), sums)
 
     def _read(self, day: str) -> tuple[dict[Account, float], set[tuple[str, str]]]:
         file = self._open()

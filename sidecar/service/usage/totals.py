@@ -78,6 +78,12 @@ def overall(db: sqlite3.Connection, by: By, since: str) -> Total:
     return _total("total", _summed(rows), _seconds_in("model", "", _first_day(db, stored_by, since)))
 
 
+def of_owner(db: sqlite3.Connection, day: str, owner: str) -> Sums:
+    """What the page shows a visitor as their own. A caller's name would not do, since anybody can take it."""
+    query = f"SELECT name, {', '.join(Sums._fields)} FROM totals WHERE (by, day, name) = ('owner', ?, ?)"
+    return _summed(db.execute(query, (day, owner)).fetchall())
+
+
 def _first_day(db: sqlite3.Connection, stored_by: str, since: str) -> str:
     """The time before anything was recorded is not idle time."""
     (first,) = db.execute("SELECT min(day) FROM totals WHERE by = ?", (stored_by,)).fetchone()

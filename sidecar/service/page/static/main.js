@@ -13,7 +13,7 @@ import { button } from "./parts.js";
 import { queueCard } from "./queue.js";
 import { signIn } from "./sign-in.js";
 import { timelineCard } from "./timeline.js";
-import { yourCards } from "./yours.js";
+import { allowanceCards, ownRequestsCard } from "./yours.js";
 
 const live = new Feed("view", 1, render);
 const timeline = new Feed("timeline", 2, render, { seconds: 300 });
@@ -35,14 +35,16 @@ function render() {
 
 function sections(view) {
   const top = [live.error && notice("bad", "Not live", trouble(live.error)), notices(view, actions), nowCard(view)];
-  if (!view.isOperator) return [top, h("div.columns.visitor", h("div.stack", yourCards(view)), queueCard(view))];
-  return [
-    top,
-    timelineCard(timeline, view),
-    h("div.columns.operator", queueCard(view, actions), h("div.stack", callersCard(view, actions), adviceCard(view))),
-    historySection(totals),
-  ];
+  if (!view.isOperator) {
+    const shares = view.callers.length > 0 && callersCard(view);
+    return [top, sideBySide([ownRequestsCard(view), queueCard(view)], [allowanceCards(view), shares])];
+  }
+  const queue = sideBySide([adviceCard(view), queueCard(view, actions)], [callersCard(view, actions)]);
+  return [top, timelineCard(timeline, view), queue, historySection(totals)];
 }
+
+const sideBySide = (wide, narrow) =>
+  narrow.some(Boolean) ? h("div.columns", h("div.stack", wide), h("div.stack", narrow)) : wide;
 
 const trouble = (error) =>
   error instanceof Refused ? `${capitalized(error.message)}.` : "The sidecar does not answer. Trying again…";

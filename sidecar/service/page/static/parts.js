@@ -14,9 +14,14 @@ export function colourOf(name) {
   return `colour${colours.get(name)}`;
 }
 
-/** `bdi` keeps a name that runs from right to left from reordering its neighbours. */
-export const caller = (name, unnamed = "Someone else") =>
-  h(`span.caller.${colourOf(name)}`, h("bdi", { title: name }, name ?? unnamed));
+/**
+ * A name that is too long loses its middle, since callers on one machine differ only after the last slash.
+ * `bdi` keeps a name that runs from right to left from reordering its neighbours.
+ */
+export function caller(name, unnamed = "Someone else") {
+  const parts = (name ?? unnamed).split(/(?=\/[^/]*$)/);
+  return h(`span.caller.${colourOf(name)}`, h("bdi", { title: name }, parts.map((part) => h("span", part))));
+}
 
 export const card = (id, title, tools, ...content) =>
   h("section.card", { id, "data-key": id, "aria-label": title }, h("header", h("h2", title), tools), content);

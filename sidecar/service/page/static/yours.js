@@ -27,7 +27,8 @@ function request(row) {
   );
 }
 
-function requestsCard({ you, running, waiting }) {
+export function ownRequestsCard({ you, running, waiting }) {
+  if (!you) return card("yours", "Your requests", null, empty(UNKNOWN));
   const own = [...running, ...waiting].filter((row) => row.isOwn);
   return card(
     "yours",
@@ -68,7 +69,7 @@ function quota({ key, rule, unit, limit, remaining }) {
   const left = limit ? remaining / limit : 0;
   return h(
     "li",
-    h("div.line", h("span", h("strong", short(remaining)), ` of ${short(limit)} ${unit} left`)),
+    h("div.line", h("span", h("strong", number(remaining)), ` of ${number(limit)} ${unit} left`)),
     meter(left, left < 0.1 ? "bad" : "good"),
     h("small", `${rule} · `, h("bdi", key.replace(/^caller:/, ""))),
   );
@@ -82,7 +83,4 @@ const quotaCard = (quotas) =>
     quotas.length > 0 ? h("ul.shares", quotas.map(quota)) : empty("You have no daily limit."),
   );
 
-export const yourCards = (view) =>
-  view.you
-    ? [requestsCard(view), useCard(view.you.use), quotaCard(view.you.quotas)]
-    : card("yours", "Your requests", null, empty(UNKNOWN));
+export const allowanceCards = ({ you }) => you && [useCard(you.use), quotaCard(you.quotas)];
