@@ -41,7 +41,7 @@ async def test_flags_beat_the_file(start):
     assert (await sidecar.post()).status == 200
 
 
-def test_the_wheel_carries_every_module_the_examples_and_the_units(tmp_path):
+async def test_the_wheel_carries_every_module_the_examples_the_units_and_the_page(tmp_path, start):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     )
@@ -55,3 +55,13 @@ def test_the_wheel_carries_every_module_the_examples_and_the_units(tmp_path):
         if path.is_file()
     }
     assert wanted - packed == set()
+
+    installed = tmp_path / "installed"
+    install = ("install", "-q", "--no-deps", "--target", installed, next(tmp_path.glob("*.whl")))
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    (installed / "sidecar/service/page/static/only-here.css").touch()
+    sidecar = await start(env={"PYTHONPATH": str(installed), "PYTHONSAFEPATH": "1"})
+    assert (await sidecar.http.get("/sidecar/static/only-here.css")).status == 200
+    assert "static/main.js" in await (await sidecar.http.get("/sidecar/")).text()
+    for file in (ROOT / "sidecar/service/page/static").iterdir():
+        assert await (await sidecar.http.get(f"/sidecar/static/{file.name}")).read() == file.read_bytes()

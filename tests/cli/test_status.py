@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import socket
 import sys
@@ -13,7 +14,8 @@ import pytest
 from sidecar.cli import main
 from sidecar.cli.installer import paths
 from sidecar.service import state_folder
-from tests.support.process import command, until, user
+from tests.support.process import command, key_entry, until, user
+from tests.support.reverse_proxy import reverse_proxy
 from tests.support.upstream import answers
 
 FIXED = "queue: {slots: 1}"
@@ -23,9 +25,11 @@ FIXED = "queue: {slots: 1}"
 def machine(tmp_path, monkeypatch, capsys):
     """Runs the command in this process, where the system's folder and file can be stand-ins."""
     monkeypatch.delenv("STATE_DIRECTORY", raising=False)
+    monkeypatch.delenv("OLLAMA_HOST", raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(state_folder, "SYSTEM_FOLDER", tmp_path / "system/state")
     monkeypatch.setattr(paths, "CONFIG", tmp_path / "system/config.yaml")
+    monkeypatch.setattr(paths, "SOCKET_ADDRESS", tmp_path / "system/10-address.conf")
 
     async def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["ollama-sidecar", *map(str, arguments)])
@@ -35,7 +39,15 @@ def machine(tmp_path, monkeypatch, capsys):
         state_folder.admin_token(state_folder.folder())
         (state_folder.folder() / state_folder.ADDRESS).write_text(address)
 
-    return SimpleNamespace(run=run, leave=leave, system=tmp_path / "system")
+    def lose_sudo():
+        def as_another_user(path, read=Path.read_text, **options):  # file modes would not stop a test run by root
+            if path.is_relative_to(state_folder.SYSTEM_FOLDER):
+                raise PermissionError
+            return read(path, **options)
+
+        monkeypatch.setattr(Path, "read_text", as_another_user)
+
+    return SimpleNamespace(run=run, leave=leave, lose_sudo=lose_sudo, system=tmp_path / "system")
 
 
 @pytest.fixture
@@ -117,7 +129,7 @@ async def test_a_stale_address_does_not_hide_the_system_service(start, ollama, m
     assert f"at {system.address}" in (await machine.run("status", "--config", system.config))[1]
 
 
-async def test_it_says_what_is_missing(machine, dead_address, monkeypatch):
+async def test_it_says_what_is_missing(machine, dead_address):
     code, _, err = await machine.run("status")
     assert code == 1
     assert "start one with `ollama-sidecar serve`" in err
@@ -125,12 +137,7 @@ async def test_it_says_what_is_missing(machine, dead_address, monkeypatch):
     machine.leave(dead_address)
     assert f"no sidecar answers at {dead_address}" in (await machine.run("cancel", "abc"))[2]
 
-    def as_another_user(path, read=Path.read_text, **options):  # file modes would not stop a test run by root
-        if path.is_relative_to(machine.system):
-            raise PermissionError
-        return read(path, **options)
-
-    monkeypatch.setattr(Path, "read_text", as_another_user)
+    machine.lose_sudo()
     assert "run it with sudo" in (await machine.run("status"))[2]
 
     code, _, err = await machine.run("status", "--config", "missing.yaml")
@@ -171,3 +178,62 @@ async def test_status_warns(start, ollama, machine):
     problems = [line for line in (await machine.run("status"))[1].splitlines() if line.startswith("Problem:")]
     assert len(problems) == 2
     assert ollama.url in problems[0]
+
+
+async def test_without_sudo_status_shows_what_a_visitor_sees(start, ollama, machine):
+    config = f"{FIXED}\nserver: {{trustedProxies: [127.0.0.1]}}\nrateLimiting: {{global: {{requestsPerDay: 50}}}}"
+    sidecar = await start(config, folder=machine.system)
+    await sidecar.post(headers=user("mine"))
+    ollama.block()
+    sent = [sidecar.send(headers=user("theirs") | {"X-Forwarded-For": "10.0.0.9"}) for _ in range(3)]
+    await sidecar.reaches(1, 2)
+    sent.append(sidecar.send(headers=user("mine") | {"X-Request-Id": "my-job"}))
+    await sidecar.reaches(1, 3)
+    paths.SOCKET_ADDRESS.write_text(f"[Socket]\nListenStream=\nListenStream={sidecar.port}\n")
+    machine.lose_sudo()
+
+    async def has_use():
+        out = (await machine.run("status"))[1]
+        return "has used 1 request" in out and out
+
+    out = await until(has_use)
+    assert "1 running, 3 waiting" in out
+    assert "Quota: 48 of 50 requests left today" in out
+    assert re.search(r"my-job +mine", out)
+    assert "(someone else) +1" in out
+    assert "theirs" not in out + (await machine.run("status", "--json"))[1]
+    assert "run it with sudo" in (await machine.run("pause", "mine"))[2]
+    for task in sent:
+        task.cancel()
+
+
+async def test_a_key_goes_only_to_the_address_that_it_is_written_with(start, ollama, machine, monkeypatch):
+    sidecar = await start(f"auth: {{keys: [{key_entry('alice')}]}}")
+    paths.SOCKET_ADDRESS.parent.mkdir()
+    paths.SOCKET_ADDRESS.write_text(f"ListenStream=127.0.0.1:{ollama.port}\n")
+    async with reverse_proxy(sidecar.url, "/gpu") as proxy:
+        for host in (f"{sidecar.address}/k/alice-secret", f"{proxy}/gpu/k/alice-secret/background/"):
+            monkeypatch.setenv("OLLAMA_HOST", host)
+            assert "alice has used" in (await machine.run("status"))[1]
+
+    for host, message in (
+        (sidecar.url, "this server needs an API key"),
+        (f"{sidecar.url}/k/wrong-secret", "this API key is not valid"),
+        (f"https://{sidecar.address}/k/alice-secret", "no sidecar answers"),  # it never falls back to plain HTTP
+        ("http://127.0.0.1:alice-secret", "is not a sidecar"),
+    ):
+        monkeypatch.setenv("OLLAMA_HOST", host)
+        code, _, err = await machine.run("status")
+        assert code == 1
+        assert message in err
+        assert "secret" not in err
+    assert [(seen.target, "Authorization" in seen.headers) for seen in ollama.seen] == [("/sidecar/view", False)] * 4
+
+
+async def test_the_admin_token_never_goes_to_ollama_host(start, ollama, machine, monkeypatch):
+    sidecar = await start(folder=machine.system)
+    monkeypatch.setenv("OLLAMA_HOST", ollama.url)
+    assert (await machine.run("status"))[0] == 0
+    await sidecar.close()
+    assert f"no sidecar answers at {sidecar.address}" in (await machine.run("status"))[2]
+    assert ollama.seen == []

@@ -113,3 +113,21 @@ def test_names_that_are_cut_still_differ(names):
     short = shortened(names, 16).values()
     assert len(set(short)) == len(names)
     assert max(map(cell_len, short)) <= 16
+
+
+async def test_top_without_the_token_shows_a_visitors_view_and_cannot_act(start, ollama, tmp_path):
+    sidecar = await start("{queue: {slots: 1}, server: {trustedProxies: [127.0.0.1]}}")
+    ollama.block()
+    sent = [sidecar.send(headers=user(f"theirs{n}") | {"X-Forwarded-For": "10.0.0.9"}) for n in range(30)]
+    await sidecar.reaches(1, 29)
+    sent.append(sidecar.send(headers=user("mine")))
+    await sidecar.reaches(1, 30)
+
+    with Terminal("top", env={"STATE_DIRECTORY": str(tmp_path), "OLLAMA_HOST": sidecar.url}, rows=16) as terminal:
+        assert "theirs" not in await terminal.shows("30 waiting", "(someone else)", "mine", "run it with sudo")
+        for key in ("Down", "p", "q"):
+            terminal.press(key)
+        await terminal.shows("exit 0")
+    assert (await sidecar.status())["pauses"] == []
+    for task in sent:
+        task.cancel()

@@ -82,6 +82,7 @@ class View:
     def _outlook(self, visit: Exchange, board: Board) -> Json:
         model = self._status.busiest_model()
         return {
+            "gpuIsBusy": any(not row["server"] for _, row in board.running),
             "estimatedWaitMs": ms(self._proxy.tickets.forecast_for(visit, model, 0)),
             "estimatedFor": model,
             "waitingCallers": len(board.backlogs),

@@ -20,7 +20,7 @@ export function h(selector, ...rest) {
 
 const isGiven = (value) => value !== null && value !== undefined && value !== false;
 
-/** Changes only what differs, so that focus, selected text and open tables outlive an update. */
+/** Changes only what differs, so that focus and selected text outlive an update. */
 export function update(element, ...children) {
   const focused = document.activeElement;
   updateChildren(element, h("div", children));
@@ -48,7 +48,7 @@ function updated(node, wanted) {
     return node;
   }
   for (const name of node.getAttributeNames()) {
-    if (name !== "open" && !wanted.hasAttribute(name)) node.removeAttribute(name);
+    if (!wanted.hasAttribute(name)) node.removeAttribute(name);
   }
   for (const { name, value } of wanted.attributes) {
     if (node.getAttribute(name) !== value) node.setAttribute(name, value);

@@ -74,8 +74,7 @@ async function openSignIn() {
 
 function signOut() {
   secret.forget();
-  live.stop();
-  live.refresh();
+  location.reload(); // so that nothing of what was shown stays behind
 }
 
 live.refresh();

@@ -11,8 +11,7 @@ export function headline(view) {
   if (!view.upstream.answers) return { tone: "bad", title: "Ollama does not answer" };
   if (view.upstream.breaker !== "closed") return { tone: "bad", title: "Ollama is failing" };
   if (view.everybodyIsPaused) return { tone: "warn", title: "Everything is paused" };
-  const isBusy = view.running.length > 0 || view.waiting.some((row) => row.sentAhead);
-  return isBusy ? { tone: "busy", title: "The GPU is busy" } : { tone: "good", title: "The GPU is free" };
+  return view.gpuIsBusy ? { tone: "busy", title: "The GPU is busy" } : { tone: "good", title: "The GPU is free" };
 }
 
 function outlook({ estimatedWaitMs, estimatedFor, upstream }) {
@@ -32,7 +31,7 @@ function depthChart(depths) {
   const first = HISTORY_SECONDS - depths.length;
   const points = depths.map((depth, index) => `${first + index + 1},${(40 - (38 * depth) / (peak || 1)).toFixed(1)}`);
   const line = `M0,40 L${first},40 ${points.join(" ")}`;
-  const caption = peak ? `Up to ${number(peak)} waiting in the last 2 minutes` : "No queue in the last 2 minutes";
+  const caption = peak ? `Last 2 min: up to ${number(peak)} waiting` : "Last 2 min: no queue";
   return h(
     "figure.depth",
     h(
