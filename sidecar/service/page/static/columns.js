@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { duration, percent } from "./format.js";
 
-const MOST_LABELS = 8;
+const LABEL_ROOM = 36; // characters, on a phone
 const UNITS = {
   // Each top has a round half.
   seconds: { format: duration, tops: [1, 2, 4, 10, 20, 40, 60, 240, 600, 1200, 2400, 3600, 14_400, 43_200, 86_400] },
@@ -17,6 +17,7 @@ export function columns(bars, { height, unit, label }) {
   const top = tops.find((value) => value >= highest) ?? highest;
   const step = 100 / bars.length;
   const width = Math.min(step * 0.7, 9);
+  const labelEvery = Math.ceil((bars.length * (bars[0].label.length + 2)) / LABEL_ROOM);
   const y = (value) => height * (1 - value / top);
 
   const gridLine = (value) => [
@@ -35,13 +36,11 @@ export function columns(bars, { height, unit, label }) {
       h("title", bar.title),
       h("rect.target", { x: `${index * step}%`, width: `${step}%`, height }),
       layers.reverse(),
-      index % Math.ceil(bars.length / (bar.label.length > 3 ? MOST_LABELS / 2 : MOST_LABELS)) === 0 &&
+      index % labelEvery === 0 &&
         h("text", { "x": `${middle}%`, "y": height + 18, "text-anchor": "middle" }, bar.label),
     );
   };
-  const description = `${label}. ${bars.map((bar) => bar.title).join(". ")}`;
-  return h(
-    "div.plot",
-    h("svg", { "height": height + 22, "role": "img", "aria-label": description }, [0, top / 2, top].map(gridLine), bars.map(column)),
-  );
+  const inWords = [label, ...bars.map((bar) => bar.title)].join(". ");
+  const marks = [[0, top / 2, top].map(gridLine), bars.map(column)];
+  return h("div.plot", h("svg", { "height": height + 22, "role": "img", "aria-label": inWords }, marks));
 }

@@ -39,7 +39,7 @@ function sections(view) {
     const shares = view.callers.length > 0 && callersCard(view);
     return [top, sideBySide([ownRequestsCard(view), queueCard(view)], [allowanceCards(view), shares])];
   }
-  const queue = sideBySide([adviceCard(view), queueCard(view, actions)], [callersCard(view, actions)]);
+  const queue = sideBySide([queueCard(view, actions), adviceCard(view)], [callersCard(view, actions)]);
   return [top, timelineCard(timeline, view), queue, historySection(totals)];
 }
 

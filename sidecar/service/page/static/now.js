@@ -28,17 +28,16 @@ function model({ name, slots, size, sizeVram }) {
 
 function depthChart(depths) {
   const peak = Math.max(0, ...depths);
-  const first = HISTORY_SECONDS - depths.length;
-  const points = depths.map((depth, index) => `${first + index + 1},${(40 - (38 * depth) / (peak || 1)).toFixed(1)}`);
-  const line = `M0,40 L${first},40 ${points.join(" ")}`;
+  const beforeStart = Array(HISTORY_SECONDS - depths.length).fill(0);
+  const line = `M${[...beforeStart, ...depths].map((depth, x) => `${x},${40 - (38 * depth) / (peak || 1)}`).join(" ")}`;
   const caption = peak ? `Last 2 min: up to ${number(peak)} waiting` : "Last 2 min: no queue";
   return h(
     "figure.depth",
     h(
       "svg",
-      { viewBox: `0 0 ${HISTORY_SECONDS} 41`, preserveAspectRatio: "none", "aria-hidden": "true" },
-      h("path.area", { d: `${line} V40 Z` }),
-      h("path.line", { d: line }),
+      { viewBox: `0 0 ${HISTORY_SECONDS - 1} 41`, preserveAspectRatio: "none", "aria-hidden": "true" },
+      h("path.area", { d: `${line} V40 H0 Z` }),
+      h("path.outline", { d: line }),
     ),
     h("figcaption", caption),
   );

@@ -24,7 +24,8 @@ export function doing(request) {
     return h("span.doing.good", `${what}, ${milliseconds(request.runningMs)}`);
   }
   const { reason } = request;
-  return reason in ORDINARY ? h("span.doing", ORDINARY[reason]) : h("span.doing.warn", HOLDS[reason] ?? capitalized(reason));
+  if (reason in ORDINARY) return h("span.doing", ORDINARY[reason]);
+  return h("span.doing.warn", HOLDS[reason] ?? capitalized(reason));
 }
 
 export const startsIn = (ms) => (ms === null ? "unknown" : `~${milliseconds(ms)}`);

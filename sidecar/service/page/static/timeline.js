@@ -29,9 +29,10 @@ function withOpenRequests({ lanes, end }, view) {
     lane.waits.push([started - request.waitedMs / 1000, started]);
     if (request.state) lane[request.state === "loading" ? "loads" : "runs"].push([started, end]);
   }
-  // By name, so that the lanes keep their places.
-  return [...byName.values()].sort((a, b) => (a.caller === null) - (b.caller === null) || a.caller.localeCompare(b.caller));
+  return [...byName.values()].sort(inFixedOrder);
 }
+
+const inFixedOrder = (a, b) => (a.caller === null) - (b.caller === null) || a.caller.localeCompare(b.caller);
 
 function ticks({ start, end }) {
   const step = TICK_SECONDS.find((seconds) => (end - start) / seconds <= 6);
@@ -43,9 +44,14 @@ function ticks({ start, end }) {
 function chart(timeline, lanes) {
   const { start, end, events, completeSince } = timeline;
   const x = (time) => (Math.min(Math.max(time, start), end) - start) / (end - start) * 100;
-  const grid = () => ticks(timeline).map((time) => h("line.grid", { x1: `${x(time)}%`, x2: `${x(time)}%`, y2: "100%" }));
+  const gridLine = (time) => h("line.grid", { x1: `${x(time)}%`, x2: `${x(time)}%`, y2: "100%" });
   const row = (key, name, colour, ...marks) =>
-    h("div.lane", { "data-key": key }, name, h(`svg.${colour}`, { "aria-hidden": "true" }, grid(), marks));
+    h(
+      "div.lane",
+      { "data-key": key },
+      name,
+      h(`svg.${colour}`, { "aria-hidden": "true" }, ticks(timeline).map(gridLine), marks),
+    );
   // One path for all the spans of a kind, since a lane can have hundreds.
   const spans = (kind, list, top, height) => {
     const boxes = list.map(([from, to]) => {
@@ -79,7 +85,7 @@ function chart(timeline, lanes) {
       events.length > 0 && row("events", h("span.aside", "Events"), "grey", eventMarks),
       h("div.lane.axis", h("span"), h("svg", { "aria-hidden": "true" }, labels)),
     ),
-    completeSince && h("p.foot", `There were too many requests to draw those that ended before ${clock(completeSince)}.`),
+    completeSince && h("p.foot", `Requests that ended before ${clock(completeSince)} are too many to draw.`),
   ];
 }
 
@@ -91,7 +97,7 @@ function event({ kind, name, start, end }) {
 function content(timeline, view) {
   const lanes = withOpenRequests(timeline, view);
   const events = h("ul.legend.events", timeline.events.slice(-EVENTS_LISTED).map(event));
-  if (lanes.length === 0) return [empty("Nobody had the GPU in this time."), timeline.events.length > 0 && h("footer", events)];
+  if (lanes.length === 0) return [empty("Nobody had the GPU in this time."), h("footer", events)];
   const key = legend({ "runs": "On the GPU", "waits": "Waiting", "loads": "Model load", "gave-way": "Gave way" });
   return [chart(timeline, lanes), h("footer", key, events)];
 }
