@@ -38,8 +38,8 @@ class Address(NamedTuple):
 
     @property
     def reachable(self) -> "Address":
-        """Where a client on this machine finds a server that listens here."""
-        return Address({"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host), self.port)
+        """Where a client on this machine finds a server that listens here. `::` takes IPv4 too, and ::1 may be off."""
+        return Address("127.0.0.1", self.port) if self.host in ("", "0.0.0.0", "::") else self
 
 
 def _number(text: str, expected: str, accept: Callable[[float], bool]) -> float:
@@ -165,9 +165,7 @@ store_url = _matching(
 
 
 def digest(text: str) -> str:
-    return _matching(r"[0-9a-f]{64}", "the 64 hex digits of a key's digest, as `ollama-sidecar keys add` writes them")(
-        text.lower()
-    )
+    return _matching(r"[0-9a-f]{64}", "the 64 hex digits of a key's digest, as `keys add` writes them")(text.lower())
 
 
 def limit_key(text: str) -> str:
