@@ -25,7 +25,7 @@ class Backlog:
 
 
 class Board(NamedTuple):
-    running: list[tuple[Caller, Json]]
+    running: list[tuple[OpenRequest, Json]]
     backlogs: list[Backlog]  # by their first request's place
     by_owner: dict[str, list[Backlog]]
     callers: list[Json]
@@ -48,5 +48,5 @@ async def draw_board(status: Status, quota_accounts: frozenset[Account]) -> Boar
             backlog.firsts.append((request, place))
         backlog.count += 1
         backlog.last_wait = place.seconds_to_come
-    running = [(requests[ticket].exchange.caller, row) for ticket, row in status.rows.running(requests).items()]
+    running = [(requests[ticket], row) for ticket, row in status.rows.running(requests).items()]
     return Board(running, list(backlogs.values()), dict(by_owner), callers, quota_accounts)

@@ -9,7 +9,7 @@ from sidecar.proxy.chores import in_slices
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.pauses import EVERYBODY
 from sidecar.service.admin.endpoints import Endpoints
-from sidecar.service.admin.request_rows import ms
+from sidecar.service.admin.request_rows import OpenRequest, ms
 from sidecar.service.page.board import FIRSTS_KEPT, Backlog, Board, draw_board
 from sidecar.service.page.charts import own_use
 from sidecar.service.page.owner import owner_of
@@ -34,14 +34,15 @@ class View:
     async def for_operator(self, visit: Exchange) -> Json:
         notes = await self._notes.get(self._operators_notes)
         board = await self._board_in_turn()
+        waiting = (shown for backlog in board.backlogs[:ROWS_FOR_OPERATOR] for shown in self._rows(backlog, 1))
         return (
             self._status.summary()
             | self._outlook(visit, board)
             | notes
             | {
                 "isOperator": True,
-                "running": [row for _, row in board.running],
-                "waiting": [row for backlog in board.backlogs[:ROWS_FOR_OPERATOR] for row in self._rows(backlog, 1)],
+                "running": [row | self._times(request, is_running=True) for request, row in board.running],
+                "waiting": [row | self._times(request, is_running=False) for request, row in waiting],
                 "callers": board.callers[:ROWS_FOR_OPERATOR],
                 "callerCount": len(board.callers),
             }
@@ -60,7 +61,7 @@ class View:
             | {
                 "isOperator": False,
                 "estimatedFor": privacy.model(outlook["estimatedFor"]),
-                "running": [privacy.request(row, caller.owner == owner) for caller, row in board.running],
+                "running": [privacy.request(row, each.exchange.caller.owner == owner) for each, row in board.running],
                 "waiting": self._visitors_rows(board, owner, privacy),
                 "callers": callers[:ROWS_FOR_VISITOR],
                 "callerCount": len(callers),
@@ -79,6 +80,16 @@ class View:
         problems = self._endpoints.chores_status()["problems"]
         return {"advice": self._status.advice(), "problems": problems, "pauses": await self._endpoints.pausing.rows()}
 
+    def _times(self, request: OpenRequest, is_running: bool) -> Json:
+        """For the timeline, since the history has only requests that have ended. All are seconds ago."""
+        now = self._endpoints.driver.clock()
+        began = request.exchange.began
+        ticket = self._proxy.tickets.view(request.submission)
+        runs = list(ticket.runs)
+        if is_running:
+            runs.append((min(now, began + ticket.wait.total + sum(end - start for start, end in runs)), now))
+        return {"arrivedAgo": now - began, "runsAgo": [(now - start, now - end) for start, end in runs]}
+
     def _outlook(self, visit: Exchange, board: Board) -> Json:
         model = self._status.busiest_model()
         return {
@@ -93,23 +104,23 @@ class View:
         """The head of the queue, and the visitor's own requests wherever they are."""
         own = board.by_owner.get(owner, []) if owner else []
         others = [backlog for backlog in board.backlogs[:ROWS_FOR_VISITOR] if backlog.caller.owner != owner]
-        rows = [privacy.request(row, False) for backlog in others for row in self._rows(backlog, 1)]
+        rows = [privacy.request(row, False) for backlog in others for _, row in self._rows(backlog, 1)]
         for backlog in own[:ROWS_FOR_VISITOR]:
-            rows += [privacy.request(row, True) for row in self._rows(backlog, FIRSTS_KEPT)]
+            rows += [privacy.request(row, True) for _, row in self._rows(backlog, FIRSTS_KEPT)]
         return sorted(rows, key=lambda row: row["position"])
 
-    def _rows(self, backlog: Backlog, most: int) -> Iterator[Json]:
+    def _rows(self, backlog: Backlog, most: int) -> Iterator[tuple[OpenRequest, Json]]:
         """The last of them stands for the rest too."""
         shown = backlog.firsts[:most]
         for number, (request, place) in enumerate(shown, 1):
             behind = backlog.count - number if number == len(shown) else 0
             rest = {"behind": behind, "lastWaitMs": ms(backlog.last_wait) if behind else None}
-            yield self._status.rows.waiting_row(request, place) | rest
+            yield request, self._status.rows.waiting_row(request, place) | rest
 
     async def _you(self, visitor: Caller, board: Board) -> Json:
         backlogs = board.by_owner.get(visitor.owner, [])
         callers = [backlog.caller for backlog in backlogs[:ROWS_FOR_VISITOR]]
-        callers += [caller for caller, _ in board.running if caller.owner == visitor.owner]
+        callers += [each.exchange.caller for each, _ in board.running if each.exchange.caller.owner == visitor.owner]
         return {
             "name": _name(visitor),
             "hasKey": bool(visitor.key),

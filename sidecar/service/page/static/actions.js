@@ -27,7 +27,7 @@ export class Actions {
     askFirst({
       title: ["Pause ", h("bdi", name), "?"],
       verb: "Pause",
-      content: [h("p", "Waiting and new requests are held. A stream that can be continued stops where it is."), lengths],
+      content: [h("p", "Waiting and new requests are held, and so is a stream that can be continued."), lengths],
       submit: async (fields) => {
         const length = fields.get("for") ? { for: fields.get("for") } : {};
         await act("PUT", "pauses", { ...selection(caller, isPattern), ...length });

@@ -6,7 +6,7 @@ import { duration, percent } from "./format.js";
 const LABEL_ROOM = 36; // characters, on a phone
 const UNITS = {
   // Each top has a round half.
-  seconds: { format: duration, tops: [1, 2, 4, 10, 20, 40, 60, 240, 600, 1200, 2400, 3600, 14_400, 43_200, 86_400] },
+  seconds: { format: duration, tops: [1, 2, 4, 10, 20, 40, 60, 120, 240, 600, 1200, 2400, 3600, 14_400, 43_200, 86_400] },
   share: { format: percent, tops: [0.02, 0.1, 0.2, 0.5, 1] },
 };
 

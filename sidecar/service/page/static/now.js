@@ -15,7 +15,7 @@ export function headline(view) {
 }
 
 function outlook({ estimatedWaitMs, estimatedFor, upstream }) {
-  if (estimatedWaitMs === null || !upstream.answers) return "A new request would be held, for a time that nobody knows.";
+  if (estimatedWaitMs === null || !upstream.answers) return "A new request would be held for now.";
   const request = estimatedFor ? `A new request for ${estimatedFor}` : "A new request";
   const wait = estimatedWaitMs < NOTICEABLE_MS ? "start at once" : `wait about ${milliseconds(estimatedWaitMs)}`;
   return [`${request} would `, h("strong", wait), "."];

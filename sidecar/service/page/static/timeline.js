@@ -25,9 +25,11 @@ function withOpenRequests({ lanes, end }, view) {
   };
   for (const request of [...view.running, ...view.waiting].filter((request) => !request.server)) {
     const lane = laneOf(request.caller);
-    const started = end - (request.runningMs ?? 0) / 1000;
-    lane.waits.push([started - request.waitedMs / 1000, started]);
-    if (request.state) lane[request.state === "loading" ? "loads" : "runs"].push([started, end]);
+    const runs = request.runsAgo.map((run) => run.map((ago) => end - ago));
+    lane.waits.push([end - request.arrivedAgo, end]); // its runs cover the rest
+    lane.gaveWay.push(...runs.slice(0, request.interruptions).map(([, to]) => to));
+    lane.runs.push(...runs);
+    if (request.state === "loading") lane.loads.push(runs.at(-1));
   }
   return [...byName.values()].sort(inFixedOrder);
 }
@@ -65,7 +67,7 @@ function chart(timeline, lanes) {
       `caller ${lane.caller}`,
       caller(lane.caller, "All others"),
       colourOf(lane.caller),
-      spans("waits", lane.waits.filter(([from, to]) => to > from), 12, 4),
+      spans("waits", lane.waits, 12, 4),
       spans("runs", lane.runs, 5, 18),
       spans("loads", lane.loads, 5, 18),
       lane.gaveWay.map((time) => h("circle.gave-way", { cx: `${x(time)}%`, cy: 14, r: 3.5 })),

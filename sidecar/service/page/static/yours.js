@@ -7,7 +7,7 @@ import { caller, card, empty, figure, meter } from "./parts.js";
 import { details, doing, isRunning, place, startsIn } from "./request.js";
 
 const UNKNOWN =
-  "You came through a proxy that the sidecar does not trust, so it cannot tell which requests are yours. " +
+  "The sidecar knows only your proxy's address, so it cannot tell which requests are yours. " +
   "Sign in with a key, or have the proxy listed in server.trustedProxies.";
 
 function request(row) {
