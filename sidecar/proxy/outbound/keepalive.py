@@ -6,8 +6,10 @@ from contextlib import suppress
 from aiohttp import HttpVersion11, web
 
 from sidecar.protocol import clients
-from sidecar.protocol.apis import CODEX_FILLER, OPENAI_RESPONSES
+from sidecar.protocol.apis import CODEX_FILLER
+from sidecar.proxy.drain import Drain
 from sidecar.proxy.exchange import Exchange, Submission
+from sidecar.proxy.outbound import codex
 from sidecar.proxy.outbound.replies import Replies
 from sidecar.proxy.upstream.catalog import Catalog
 
@@ -17,13 +19,16 @@ LONGEST_INTERVAL = 15.0
 class KeepAlive:
     """Active from `start` until `stop`. It looks at intervals whether anything was sent, so a chunk costs nothing."""
 
-    __slots__ = ("_catalog", "_exchange", "_replies", "_running", "_submission")
+    __slots__ = ("_catalog", "_drain", "_exchange", "_replies", "_running", "_submission")
 
-    def __init__(self, exchange: Exchange, submission: Submission, replies: Replies, catalog: Catalog) -> None:
+    def __init__(
+        self, exchange: Exchange, submission: Submission, replies: Replies, catalog: Catalog, drain: Drain
+    ) -> None:
         self._exchange = exchange
         self._submission = submission
         self._replies = replies
         self._catalog = catalog
+        self._drain = drain
         self._running: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -75,11 +80,11 @@ class KeepAlive:
         api = exchange.route.api
         model = exchange.info.model
         # A 200 cannot be taken back, so it waits until a 404, and the 503 of a process that stops, are ruled out.
-        if not reply.response and self._takes_filler() and self._catalog.exists(model) and not exchange.is_set_aside:
+        may_begin = self._catalog.exists(model) and not self._drain.will_refuse(exchange)
+        if not reply.response and self._takes_filler() and may_begin:
             await self._replies.begin_early(exchange, self._submission)
         if not reply.response:
             if self._takes_interim():
                 exchange.send_interim(b"102 Processing")
         elif api.filler and self._has_room_for_filler(reply.response):
-            is_for_codex = api is OPENAI_RESPONSES and clients.is_codex(exchange.http.headers)
-            await reply.response.write(CODEX_FILLER if is_for_codex else api.filler(model))
+            await reply.response.write(CODEX_FILLER if codex.is_reading(exchange) else api.filler(model))
