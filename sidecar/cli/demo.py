@@ -17,6 +17,7 @@ from rich.table import Column, Table
 
 from sidecar.cli import Failure, demo_team, text
 from sidecar.cli.demo_scenes import ANSWER_SECONDS, TOKENS, Flood, LongAnswer, Scene
+from sidecar.cli.invocation import PROGRAM
 from sidecar.service import state_folder
 from sidecar.simulation.engine import Profile
 from sidecar.simulation.ollama import SimulatedOllama
@@ -65,8 +66,8 @@ async def _compare(console: Console) -> None:
     results.add_row("alice waited behind the batch", *(f"{scene.first_word:.2f} s" for scene in floods))
     results.add_row("the batch took", *(f"{scene.seconds:.2f} s" for scene in floods))
     console.print("", results)
-    console.print("\nTo explore its page in a browser: ollama-sidecar demo --page")
-    console.print("To put it in front of your own Ollama: ollama-sidecar serve")
+    console.print(f"\nTo explore its page in a browser: {PROGRAM} demo --page")
+    console.print(f"To put it in front of your own Ollama: {PROGRAM} serve")
 
 
 async def _show(console: Console, title: str, scene: Scene, url: str) -> None:

@@ -21,7 +21,7 @@ _EXAMPLES = {
         "{} check": "the systemd service's file, or else the defaults",
         "{} check --config team.yaml": "a file of your own",
     },
-    "demo": {"{} demo": "needs no Ollama and no GPU"},
+    "demo": {"{} demo": "needs no Ollama and no GPU", "{} demo --page": "the same, to explore in a browser"},
     "status": {
         "{} status": "a sidecar that you started",
         "sudo {} status": "the systemd service",

@@ -82,6 +82,9 @@ def test_two_unix_users_are_two_callers(installed):
         assert installed.logged(f"CALLER={user}@localhost/curl")["STATUS"] == "200"
     wait_for(lambda: "bob@localhost/curl" in installed.run("ollama-sidecar usage --csv"))
     assert json.loads(installed.run("ollama-sidecar status --json"))["waiting"] == []
+    without_sudo = installed.run(as_alice("ollama-sidecar status"))
+    assert "alice@localhost has used" in without_sudo
+    assert "bob" not in without_sudo
 
 
 def test_reload_applies_a_good_file_and_fails_on_a_broken_one(installed):

@@ -7,7 +7,7 @@ from sidecar.service.usage import totals
 from sidecar.service.usage.file import UsageFile
 from sidecar.service.usage.totals import Total
 
-MOST_CALLERS = 12
+MOST_CALLERS = 10
 OWN_DAYS = 7
 _HOURS = [f"{hour:02}:00" for hour in range(24)]
 _NOTHING = Total("", 0, 0, 0, 0, 0.0, 0.0, None, None, 0.0)

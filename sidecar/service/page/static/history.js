@@ -6,13 +6,12 @@ import { counted, day, duration, number, percent, short } from "./format.js";
 import { caller, card, choice, colourOf, empty, figure, legend, meter, pending, table } from "./parts.js";
 
 const PERIODS = [[1, "Today"], [7, "7 days"], [30, "30 days"]];
-const HEIGHT = 130;
+const HEIGHT = 150;
 
 function byCaller({ callers, callerCount }) {
   const most = callers[0]?.gpuSeconds || 1;
   const heads = {
     "whose": "Caller",
-    "bar": h("span.unseen", "Share"),
     "number": "GPU time",
     "number.wide": "Requests",
     "number.wide.median": "Median wait",
@@ -21,8 +20,7 @@ function byCaller({ callers, callerCount }) {
   const row = (total) =>
     h(
       "tr",
-      h("td.whose", caller(total.name)),
-      h("td.bar", meter(total.gpuSeconds / most, colourOf(total.name))),
+      h("td.whose", caller(total.name), meter(total.gpuSeconds / most, colourOf(total.name))),
       h("td.number", duration(total.gpuSeconds)),
       h("td.number.wide", short(total.requests)),
       h("td.number.wide", duration(total.medianWait)),
