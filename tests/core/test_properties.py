@@ -85,7 +85,8 @@ async def test_no_query_changes_anything(seed):
         views, before = scheduler.views, _Picture().of(scheduler)
         (
             views.snapshot(now() + 1),
-            views.order(now() + 1).for_each_model(),
+            list((order := views.order(now() + 1)).copy_in_steps()),
+            order.for_each_model(),
             views.running(),
             views.bucket_levels(now() + 1),
         )

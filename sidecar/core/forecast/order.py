@@ -43,12 +43,18 @@ class _ModelCopy:
         residency = dispatcher.gpu.residency
         order = dispatcher.orders[weights]
         self._spares = [(spare.ticket.id, spare.expected_seconds) for spare in dispatcher.gpu.spares(weights)]
-        self._flows = [_copy(flow, weights, dispatcher) for flow in order.backlogged]
+        self._flows: list[_FlowCopy] = []
+        self._to_copy = (_copy(flow, weights, dispatcher) for flow in list(order.backlogged))
         self._warm = {runner for runner in order.runners() if residency.need(runner) is Need.NOTHING}
         self._load_seconds = costs.load_seconds(weights)
         self._turn = dispatcher.turns.lengths.to_pay_back(self._load_seconds)
         loaded = residency.loaded.get(weights)
         self._turn_left = loaded.since + self._turn - now if loaded else 0.0
+
+    def copy_flows(self) -> Iterator[None]:
+        for flow in self._to_copy:
+            self._flows.append(flow)
+            yield
 
     def first_to_last(self) -> list[Ranked]:
         ranked = []
@@ -93,15 +99,20 @@ class _ModelCopy:
 
 
 class FrozenOrder:
-    """A copy of the queue. Copying is quick; the sorting is not, and may be left to another thread."""
+    """A copy of the queue. It can be made in steps, and the sorting may then be left to another thread."""
 
     def __init__(self, dispatcher: Dispatcher, now: float) -> None:
         self.leak_interval = dispatcher.leak_rate.interval  # the least time between two starts
         in_demand = dict.fromkeys((*dispatcher.gpu.models, *dispatcher.orders.backlogged))
         self._models = [_ModelCopy(weights, dispatcher, now) for weights in in_demand]
 
+    def copy_in_steps(self) -> Iterator[None]:
+        """One flow at each step. The scheduler may go on between them, since this is only a forecast."""
+        for model in self._models:
+            yield from model.copy_flows()
+
     def for_each_model(self) -> list[list[Ranked]]:
-        """Each first to last."""
+        """Each first to last, once `copy_in_steps` has ended."""
         return list(filter(None, (model.first_to_last() for model in self._models)))
 
 

@@ -38,6 +38,7 @@ class QueueView:
     async def places(self, tickets: Collection[TicketId]) -> AsyncIterator[Place]:
         """Of those that still wait, first to last."""
         places = await self._order()
+        await asyncio.sleep(0)  # the sorting below must not add to the end of that
         in_order = sorted((ticket for ticket in tickets if ticket in places), key=places.__getitem__)
         others = [ticket for ticket in tickets if ticket not in places]  # held by a limit, or newer than the order
         last_position = len(places)
@@ -61,6 +62,8 @@ class QueueView:
 
     async def _work_out(self) -> _Places:
         frozen = self._views.order(self._clock())
+        async for _ in in_slices(frozen.copy_in_steps()):
+            pass
         models = await asyncio.to_thread(frozen.for_each_model)
         now = self._clock()
         first_waits = [self._views.forecast(ranked[0][0], now) for ranked in models]
