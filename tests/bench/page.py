@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import gc
 import os
 import statistics
 import sys
@@ -74,6 +75,7 @@ async def run(sidecar):
         await measure(path, partial(fetch, sidecar, path, sidecar.admin), pause=LONGEST_REUSE_SECONDS + 0.1)
 
     async with full_queue(sidecar) as arrivals:
+        gc.disable()  # a full collection in this process takes 70 ms, and would pass for a stall
         title = f"and {WAITING:,} waiting from {CALLERS:,} callers"
         print(f"\n{title:<44}{'median':>8}{'worst':>8}{'stall':>10}{'CPU':>8}")
         await watch("no page, for comparison", sidecar, arrivals, [])
