@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 
 from sidecar.cli import Failure
 from sidecar.cli.installer import paths
+from sidecar.cli.invocation import PROGRAM
 from sidecar.protocol.text import Json, escaped
 from sidecar.service import state_folder
 from sidecar.service.admin import urls
@@ -109,7 +110,7 @@ def connect(config: Path | None, limit: int | None, is_folded: bool = False) -> 
         except Failure as failure:
             problems.append(str(failure))
     looked_in = " or ".join(map(str, folders()))
-    nothing = f"found no sidecar's address and token in {looked_in}; start one with `ollama-sidecar serve`"
+    nothing = f"found no sidecar's address and token in {looked_in}; start one with `{PROGRAM} serve`"
     kind = NoToken if is_unreadable or not problems else Failure
     raise kind("\n  and ".join(dict.fromkeys(problems)) or nothing)
 

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from sidecar.cli import visitor_notes
+from sidecar.cli.invocation import PROGRAM_AS_RUN
 from sidecar.cli.text import counted, duration, plain, shortened, table, whom
 from sidecar.protocol.text import Json
 
@@ -32,7 +33,7 @@ def render(
     )
     if height:
         if len(advice) > (most := max(2, height // 4)):
-            advice[most - 1 :] = [plain("The rest of the advice is in `ollama-sidecar status`.", "dim")]
+            advice[most - 1 :] = [plain(f"The rest of the advice is in `{PROGRAM_AS_RUN} status`.", "dim")]
         rows = height - len(head) - len(advice) - bool(advice) - 6  # each table: a gap, its heads, "and more"
         callers = max(1, min(callers, max(rows // 3, rows - requests)))
         requests = max(1, rows - callers)
