@@ -81,6 +81,9 @@ class Chooser:
         order = self.orders[head.entry.runner.weights]
         return order.rank_of(head).precedence, max(order.last_start, head.entry.at), head.id
 
+    def _precedence_of(self, ticket: Ticket) -> float:
+        return self.orders[ticket.entry.runner.weights].rank_of(ticket).precedence
+
     def _has_ready_model(self, ticket: Ticket) -> bool:
         return self.gpu.residency.is_ready(ticket.entry.runner) and not self.breaker_on(ticket.entry.runner.weights)
 
@@ -232,9 +235,10 @@ class Chooser:
     def _make_way_for_pending(self, pending: Attempt, choice: Choice, now: float, behind: Ticket | None = None) -> None:
         """It was sent without knowing what is in its way. Ollama puts it off for as long as that is kept busy."""
         assert pending.load
-        newcomer = behind or pending.ticket
-        precedence = self.orders[newcomer.entry.runner.weights].rank_of(newcomer).precedence
         weights = pending.runner.weights
+        joined = (attempt.ticket for attempt in self.gpu.inside(weights) if attempt.runner == pending.runner)
+        newcomer = behind or min(filter(None, (*joined, self.orders[weights].head())), key=self._precedence_of)
+        precedence = self._precedence_of(newcomer)
         if not pending.load.is_certain:
             suspects = [weights]
         else:

@@ -7,7 +7,7 @@ import pytest
 from sidecar.simulation.engine import Profile
 from sidecar.simulation.ollama import EMBEDDER, Modelfile
 from tests.support.virtual import now, run, virtual
-from tests.support.world import World
+from tests.support.world import BACKGROUND, World
 
 
 @pytest.mark.parametrize("num_ctx", [(None, 4096), (4096, None)])
@@ -75,3 +75,15 @@ async def test_the_cost_of_a_reload_leaves_out_the_wait_for_it():
     assert other.ticket.load_seconds == pytest.approx(5, abs=0.3)
     assert other.ticket.gpu_seconds == pytest.approx(6, abs=0.3)
     await long
+
+
+@virtual
+async def test_a_person_who_joins_a_machines_load_cuts_in_before_the_clash_is_known():
+    world = World(Profile(load_seconds=3))
+    await world.ask("second", model="b")
+    busy = world.flood("second", 60, model="b", stream=False)
+    await asyncio.sleep(5)
+    batch = world.flood("first", 5, priority=BACKGROUND, stream=False)
+    await asyncio.sleep(2)
+    assert (await world.ask("alice")).wait < 3 + 4 * 1.1  # the load, and the requests that Ollama has already
+    await asyncio.gather(busy, batch)
