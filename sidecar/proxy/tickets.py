@@ -64,7 +64,7 @@ class Tickets:
             await self._reserve_quotas(self._views.reservations(request, target))
         is_paused = self._is_paused(exchange, is_waiting=True)
         with self._driver.tell() as (scheduler, now):
-            old_place = self._abandoned.take(request, plan.asked_model, now)
+            old_place = None if exchange.seniority else self._abandoned.take(request, plan.asked_model, now)
             seniority = Seniority(old_place) if old_place else exchange.seniority
             ticket = scheduler.submit(request, target, now, is_paused, seniority)
             exchange.submission = Submission(ticket, request, plan, exchange.info.options)
