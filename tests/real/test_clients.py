@@ -35,7 +35,7 @@ async def test_each_client_works_with_a_key(start, ollama):
     assert await ask_each(CLIENTS, Question(sidecar.url, key="alice-secret")) == dict.fromkeys(
         CLIENTS, text(DEFAULT_TOKENS)
     )
-    await until(lambda: len(sidecar.lines(caller="alice", model="qwen3:32b")) == len(CLIENTS))
+    await until(lambda: len(sidecar.lines(caller="alice", model="qwen3:32b", priority="normal")) == len(CLIENTS))
     assert "alice-secret" not in str([(seen.target, seen.headers) for seen in ollama.seen]) + str(sidecar.log)
 
 

@@ -53,7 +53,7 @@ async def test_every_client_gets_the_same_text(start, real):
     direct = await ask_each(names, Question(real.url, TERSE, "Say hi", tokens=3))
     assert all(isinstance(text, str) and text for text in direct.values()), direct
     assert await ask_each(names, Question(sidecar.url, TERSE, "Say hi", tokens=3)) == direct
-    await until(lambda: len(sidecar.lines(model=TERSE, outcome="ok")) == len(names))
+    await until(lambda: len(sidecar.lines(model=TERSE, outcome="ok", priority="normal")) == len(names))
 
 
 async def test_the_clients_get_the_same_embeddings_and_descriptions(start, real):
@@ -123,8 +123,8 @@ async def test_hosts_and_origins_are_judged_as_ollama_judges_them(start, real):
             assert (through[0], through[1].get("access-control-allow-origin")) == (403, None), request
             continue
         assert through[0] == direct[0], request
-        if allowed := direct[1].pop("access-control-allow-headers", None):  # the sidecar adds its own
-            assert through[1].pop("access-control-allow-headers").startswith(allowed)
+        if direct[1].pop("access-control-allow-headers", None):  # the sidecar allows whichever are asked for
+            assert through[1].pop("access-control-allow-headers") == "content-type"
         assert through == direct, request
     assert statuses == {200, 204, 403}
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import real_ollama
 from tests.support.container import wait_for
-from tests.support.machine import CLONE, CONFIG, CURL, DRY_RUN, INSTALL, OLLAMA_UNIT, as_alice, booted
+from tests.support.machine import CLONE, CONFIG, CURL, DRY_RUN, INSTALL, OLLAMA_UNIT, as_alice, booted, endless_answer
 from tests.support.process import chat, key_entry
 
 pytestmark = pytest.mark.xdist_group("systemd")
@@ -198,8 +198,7 @@ def test_an_upgrade_is_one_restart_and_the_old_process_keeps_its_files_while_it_
     untouched = installed.show("InvocationID", "ollama ollama-sidecar.socket")
     installed.run(f"echo '# Another comment.' >> {CLONE}/systemd/ollama-sidecar.socket")
     installed.change_build()
-    body = json.dumps(chat(2000, "Tell a long story.", real_ollama.MODEL, stream=True, num_thread=1))
-    client = installed.start(f"exec {CURL} --no-buffer --data '{body}' http://127.0.0.1:11434/api/chat")
+    client = installed.start(f"exec {CURL} {endless_answer()}")
     client.stdout.readline()
     upgrade = installed.start(INSTALL)
     wait_for(lambda: installed.show("ActiveState") == "deactivating")

@@ -7,8 +7,7 @@ import pytest
 
 from tests.support import real_ollama
 from tests.support.container import wait_for
-from tests.support.machine import CONFIG, CURL, DRY_RUN, INSTALL, booted
-from tests.support.process import chat
+from tests.support.machine import CONFIG, CURL, DRY_RUN, INSTALL, booted, endless_answer
 
 pytestmark = pytest.mark.xdist_group("systemd")
 
@@ -58,8 +57,7 @@ def test_the_hook_works_after_a_reboot(machine):
 
 def begin_answer(machine, tokens):
     """Into /root/answer. The client is a unit with no dependencies, so that a shutdown leaves it to the end."""
-    body = json.dumps(chat(tokens, "Tell a long story.", real_ollama.MODEL, stream=True, num_thread=1))
-    client = f"{CURL} --no-buffer --output /root/answer --data '{body}' http://127.0.0.1:11434/api/chat"
+    client = f"{CURL} --output /root/answer {endless_answer(tokens)}"
     machine.run(f"rm -f /root/answer; systemd-run --property=DefaultDependencies=no {client}")
     wait_for(lambda: machine.attempt("test -s /root/answer").returncode == 0)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import real_ollama
 from tests.support.container import wait_for
-from tests.support.machine import CONFIG, CURL, INSTALL, booted
+from tests.support.machine import CONFIG, CURL, INSTALL, booted, endless_answer
 
 pytestmark = pytest.mark.xdist_group("systemd")
 
@@ -30,9 +30,7 @@ def waiting(machine):
 
 def with_calls_waiting(machine, script):
     """Runs it while one long answer has the GPU. Returns how each call ended, and their ids."""
-    options = {"num_predict": 10_000, "temperature": 0, "repeat_penalty": 1}
-    body = json.dumps({"model": real_ollama.MODEL, "prompt": "one two three " * 20, "raw": True, "options": options})
-    blocker = machine.start(f"exec {CURL} --no-buffer --data '{body}' http://127.0.0.1:11434/api/generate")
+    blocker = machine.start(f"exec {CURL} {endless_answer()}")
     blocker.stdout.readline()
     program = (sys.executable, "-m", "tests.support.sdk_calls", "http://127.0.0.1:11434", real_ollama.MODEL, str(CALLS))
     calls = machine.start_on_its_network(*program)

@@ -34,6 +34,15 @@ OLLAMA_OVERRIDE = """\
 Environment=OLLAMA_MODELS=/models OLLAMA_NOPRUNE=1 OLLAMA_NO_CLOUD=1 "OLLAMA_NUM_PARALLEL=2"
 EnvironmentFile=-/etc/default/ollama
 """
+# The small model repeats this for as long as it is allowed to, whereas it may end a story at any time.
+_LOOP = {"prompt": "one two three " * 20, "raw": True}
+_LOOPING = {"temperature": 0, "repeat_penalty": 1, "num_thread": 1}
+
+
+def endless_answer(tokens=10_000):
+    """The arguments with which curl asks for it."""
+    body = json.dumps({"model": real_ollama.MODEL, "options": _LOOPING | {"num_predict": tokens}} | _LOOP)
+    return f"--no-buffer --data '{body}' http://127.0.0.1:11434/api/generate"
 
 
 def as_alice(command):

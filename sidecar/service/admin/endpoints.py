@@ -69,6 +69,7 @@ class Endpoints:
         await self.proxy.health.poll()
         breaker = self.driver.views.snapshot(self.driver.clock()).breaker
         if self.proxy.drain.has_begun:
+            self.proxy.drain.return_to_balancer(http.remote)
             return json_response({"status": "stopping", "breaker": breaker}, 503)
         if self.proxy.access.is_closed:
             return json_response({"status": "configuration refused", "breaker": breaker}, 503)
