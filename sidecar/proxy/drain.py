@@ -43,7 +43,7 @@ class Drain:
         return exchange.is_set_aside and self._tickets.sets_aside is can_be_retried
 
     def return_to_balancer(self, address: str | None) -> None:
-        """A trusted proxy that checks our health has other machines, so what came through it need not wait for the end."""
+        """A trusted proxy that checks our health has other machines, so its requests need not wait for the end."""
         for exchange in self._exchanges:
             if self.will_refuse(exchange) and exchange.caller.is_proxied and exchange.http.remote == address:
                 exchange.abort.throw(shutting_down())
