@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import real_ollama
 from tests.support.container import wait_for
-from tests.support.machine import CONFIG, CURL, INSTALL, booted, endless_answer
+from tests.support.machine import CONFIG, INSTALL, booted
 
 pytestmark = pytest.mark.xdist_group("systemd")
 
@@ -18,7 +18,7 @@ CALLS = 100
 @pytest.fixture(scope="module")
 def machine():
     with booted() as machine:
-        machine.ensure_installed().write(CONFIG, "queue: {slots: 1, preempt: false, keepAliveAfter: 1s}")
+        machine.ensure_installed().write(CONFIG, "queue: {keepAliveAfter: 1s}")
         machine.run("systemctl reload ollama-sidecar")
         yield machine
 
@@ -29,23 +29,18 @@ def waiting(machine):
 
 
 def with_calls_waiting(machine, script):
-    """Runs it while one long answer has the GPU. Returns how each call ended, and their ids."""
-    blocker = machine.start(f"exec {CURL} {endless_answer()}")
-    blocker.stdout.readline()
+    """Runs it while a pause holds the calls. Returns how each call ended, and their ids."""
+    machine.run("ollama-sidecar pause --all")
     program = (sys.executable, "-m", "tests.support.sdk_calls", "http://127.0.0.1:11434", real_ollama.MODEL, str(CALLS))
     calls = machine.start_on_its_network(*program)
-    wait_for(lambda: len(waiting(machine)) == CALLS)
-    queued = waiting(machine)
-    time.sleep(1.5)  # the streams get their headers
-    old_process = f"_PID={machine.show('MainPID')}"
-    operator = machine.start(script)
-    wait_for(lambda: machine.says("stopping", old_process))
-    assert blocker.poll() is None
-    blocker.stdout.close()  # which ends its answer
-    blocker.wait()
-    operator.communicate(timeout=120)
-    assert operator.returncode == 0
-    return json.loads(calls.communicate(timeout=300)[0]), queued
+    try:
+        wait_for(lambda: len(waiting(machine)) == CALLS, timeout=180)
+        queued = waiting(machine)
+        time.sleep(1.5)  # the streams get their headers
+        machine.run(script)
+        return json.loads(calls.communicate(timeout=300)[0]), queued
+    finally:
+        calls.kill()
 
 
 @pytest.mark.parametrize("is_upgrade", [False, True], ids=["restart", "upgrade"])
@@ -53,7 +48,8 @@ def test_no_waiting_call_is_lost(machine, is_upgrade):
     old_build = machine.run("echo /opt/ollama-sidecar/build-*")
     if is_upgrade:
         machine.change_build()
-    endings, queued = with_calls_waiting(machine, INSTALL if is_upgrade else "systemctl restart ollama-sidecar")
+    restart = INSTALL if is_upgrade else "systemctl restart ollama-sidecar"
+    endings, queued = with_calls_waiting(machine, f"{restart}; ollama-sidecar resume --all")
 
     assert endings == [True] * CALLS
     assert (machine.run("echo /opt/ollama-sidecar/build-*") != old_build) == is_upgrade
@@ -65,7 +61,7 @@ def test_no_waiting_call_is_lost(machine, is_upgrade):
 
 
 def test_a_stop_tells_each_waiting_call_why_it_ends(machine):
-    machine.write(CONFIG, "queue: {slots: 1, preempt: false}")
+    machine.write(CONFIG, "queue: {keepAliveAfter: null}")
     machine.run("systemctl reload ollama-sidecar")
     endings, _ = with_calls_waiting(machine, "systemctl stop ollama-sidecar.socket")
     assert all("try again in a moment" in ending for ending in endings)

@@ -42,6 +42,7 @@ class Container:
             needs.missing("root, to boot a container")
         self._nsenter = needs.program("nsenter")
         self._image = _image()
+        self._started = []
         self._command = [
             needs.program("systemd-nspawn"),
             *("--quiet", "--register=no", "--keep-unit", "--private-network", "--console=passive", "--boot"),
@@ -73,7 +74,8 @@ class Container:
         """A shell script as root, in the background."""
         command = [self._nsenter, "--target", self._init, "--all", "sh", "-ec", script]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        return subprocess.Popen(command, env=_ENVIRONMENT, text=True, **pipes)
+        self._started.append(subprocess.Popen(command, env=_ENVIRONMENT, text=True, **pipes))
+        return self._started[-1]
 
     def start_on_its_network(self, *command):
         """One of this machine's own programs, in the background."""
@@ -104,6 +106,8 @@ class Container:
         wait_for(lambda: self.attempt("systemctl is-system-running").stdout.strip() in ("running", "degraded"))
 
     def _power_off(self):
+        for process in self._started:  # a shutdown would stop an nsenter that is left over, and then wait for it
+            process.kill()
         self._nspawn.terminate()  # which shuts the machine down
         try:
             self._nspawn.wait(20)
