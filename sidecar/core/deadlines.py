@@ -59,8 +59,8 @@ class Deadlines:
             if not self._tickets or self._tickets.first_rank() > now:
                 break
             ticket = self._tickets.pop()
-            if ticket.state is State.SENT_AHEAD and not self._dispatcher.gpu.is_full(ticket.entry.runner.weights):
-                self._tickets.put(ticket, now + SWEEP_SECONDS)  # it may be running
+            if self._dispatcher.gpu.may_be_running(ticket):
+                self._tickets.put(ticket, now + SWEEP_SECONDS)
                 continue
             fallback = ticket.target.fallback
             if self._max_wait_due(ticket) <= now:

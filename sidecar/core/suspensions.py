@@ -54,5 +54,4 @@ class Suspensions:
         return now + SILENCE_SECONDS if self.running else inf
 
     def _may_be_running(self, ticket: Ticket) -> bool:
-        is_unseen = ticket.state is State.SENT_AHEAD and not self._gpu.is_full(ticket.entry.runner.weights)
-        return is_unseen or ticket.state is State.RUNNING
+        return ticket.state is State.RUNNING or self._gpu.may_be_running(ticket)

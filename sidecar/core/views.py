@@ -119,12 +119,8 @@ class Views:
         """Here, or as a spare inside the upstream."""
         return self.state(id) in WAITING
 
-    def may_be_running(self, id: TicketId) -> bool:
-        """Whether it is a spare that may have found a slot without showing it."""
-        return self.state(id) is State.SENT_AHEAD and not self._gpu.is_full(self._tickets[id].entry.runner.weights)
-
     def is_surely_waiting(self, id: TicketId) -> bool:
-        return self.is_waiting(id) and not self.may_be_running(id)
+        return self.is_waiting(id) and not self._gpu.may_be_running(self._tickets[id])
 
     def wait(self, id: TicketId, now: float) -> Wait:
         return self._lifecycle.wait(self._tickets[id], now)

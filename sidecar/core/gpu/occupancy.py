@@ -8,6 +8,7 @@ from sidecar.core.gpu.residency import Residency
 from sidecar.core.gpu.slot_discovery import SlotDiscovery
 from sidecar.core.gpu.time_share import TimeShare
 from sidecar.core.request import Usage
+from sidecar.core.snapshot import State
 from sidecar.core.ticket import Attempt, Rank, Ticket
 
 
@@ -175,6 +176,10 @@ class Gpu:
         """Whether its spares are known to be waiting, so that recalling one loses nothing."""
         discovery = self._discoveries.get(weights)
         return discovery is not None and discovery.is_full
+
+    def may_be_running(self, ticket: Ticket) -> bool:
+        """Whether it is a spare that may have found a slot without showing it."""
+        return ticket.state is State.SENT_AHEAD and not self.is_full(ticket.entry.runner.weights)
 
     def progress(self, attempt: Attempt, now: float) -> float:
         """How far an attempt has come, in the same seconds as its `expected_seconds`."""

@@ -104,10 +104,6 @@ def first_arrival(db: sqlite3.Connection) -> float | None:
     return min((float(arrived) for (arrived,) in earliest), default=None)
 
 
-def count_since(db: sqlite3.Connection, start: float) -> int:
-    return int(db.execute("SELECT count(*) FROM requests WHERE ended >= ?1 AND arrived >= ?1", (start,)).fetchone()[0])
-
-
 def since(db: sqlite3.Connection, start: float) -> Iterator[Entry]:
     """Those that arrived since then, as they were written. It reads in pages, between which the service can write."""
     (row,) = db.execute(
