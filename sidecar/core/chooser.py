@@ -59,12 +59,12 @@ class Chooser:
         return choice
 
     def choose_alone(self, ticket: Ticket, now: float) -> Start | None:
-        """A start for a ticket that has just joined, if nobody waits and a slot is free. Most have one."""
+        """A start for a ticket that has just joined, if nobody waits before it. Most have one."""
         runner = ticket.entry.runner
         residency = self.gpu.residency
         if self.orders.backlogged or self.breakers.have_failures or residency.pending or residency.is_overfull:
             return None
-        if self.gpu.free_slots(runner.weights) <= 0 or residency.need(runner) is not Need.NOTHING:
+        if residency.need(runner) is not Need.NOTHING:
             return None
         choice = Choice()
         self._serve_in_loaded(ticket, True, choice, now)

@@ -58,7 +58,7 @@ class Deadlines:
         for _ in range(len(overdue), most):
             if not self._tickets or self._tickets.first_rank() > now:
                 break
-            ticket = self._tickets.pop()
+            ticket = self._tickets.take_first()
             if self._dispatcher.gpu.may_be_running(ticket):
                 self._tickets.put(ticket, now + SWEEP_SECONDS)
                 continue

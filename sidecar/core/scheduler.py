@@ -1,6 +1,6 @@
 """The door to the core. Code outside tells it what has happened, and asks `views` for frozen answers.
 
-Every call takes `now`. After any event, `step` makes the decisions that are due and says when to call it again.
+Every call takes `now`. After any events, `step` makes the decisions that are due and says when to call it again.
 """
 
 from collections.abc import Iterable, Mapping, Set
@@ -240,16 +240,20 @@ class Scheduler:
             lifecycle.occupants.note(self._dispatcher.gpu, now)
         else:
             lifecycle.occupants.forget()
-        step = Step(
-            tickets=tuple(lifecycle.decided),
+        return Step(
+            tickets=self.take_decided(),
             reports_wanted=(*self._reports_wanted, *unreported),
             deadline=min(deadline, self._suspensions.look_again_at(now)),
             outages=self._dispatcher.breakers.outages(),
             models_may_have_changed=self._dispatcher.gpu.take_wish_to_poll(),
             has_limit_changes=bool(self._rate_limits.spends or self._quotas.changed),
         )
-        lifecycle.decided.clear()
-        return step
+
+    def take_decided(self) -> tuple[TicketId, ...]:
+        """The tickets that were started, recalled or denied since the last call or step."""
+        decided = tuple(self._lifecycle.decided)
+        self._lifecycle.decided.clear()
+        return decided
 
     def _dispatch(self, now: float) -> float:
         """Start whatever can start, and say when more might."""

@@ -38,22 +38,24 @@ class SchedulerDriver:
         self._reporters: dict[TicketId, Callable[[], float]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = inf
-        self._told_at = 0.0
+        self._is_step_due = False
         self.outages: tuple[Outage, ...] = ()
 
     def tell(self) -> "SchedulerDriver":
-        """`with driver.tell() as (scheduler, now):` for a block with no `await`. At its end the scheduler decides."""
+        """`with driver.tell() as (scheduler, now):` for a block with no `await`. The scheduler decides soon after."""
         return self
 
     def __enter__(self) -> tuple[Scheduler, float]:
         day = today()
         if day != self.views.quota_day():
             self._scheduler.begin_day(day)
-        self._told_at = self.clock()
-        return self._scheduler, self._told_at
+        return self._scheduler, self.clock()
 
     def __exit__(self, *error: object) -> None:
-        self._step(self._told_at)
+        self._announce(self._scheduler.take_decided())
+        if not self._is_step_due:  # one step serves all the events of this round of the loop
+            self._is_step_due = True
+            self._loop.call_soon(self._on_events)
 
     async def wait_for_start(self, ticket: TicketId, abort: TaskAbort) -> None:
         """Wait until the ticket may run. Until `stop_recalls`, a recall is then thrown through `abort`."""
@@ -85,11 +87,7 @@ class SchedulerDriver:
             log_fault(error)
             self._wake_at(now + RESTART_SECONDS, now)
             return
-        for ticket in step.tickets:  # one that was sent can only have been recalled; one that waits looks for itself
-            if ticket in self._recallable:
-                self._recallable.pop(ticket).throw(Recalled(), is_urgent=False)
-            elif ticket in self._waiting and not self._waiting[ticket].done():
-                self._waiting[ticket].set_result(None)
+        self._announce(step.tickets)
         self._wake_at(step.deadline, now)
         if step.models_may_have_changed:
             self.wants_poll.set()
@@ -100,12 +98,23 @@ class SchedulerDriver:
         if step.reports_wanted:
             self._step(now)
 
+    def _announce(self, decided: tuple[TicketId, ...]) -> None:
+        for ticket in decided:  # one that was sent can only have been recalled; one that waits looks for itself
+            if ticket in self._recallable:
+                self._recallable.pop(ticket).throw(Recalled(), is_urgent=False)
+            elif ticket in self._waiting and not self._waiting[ticket].done():
+                self._waiting[ticket].set_result(None)
+
     def _wake_at(self, deadline: float, now: float) -> None:
         if deadline < self._timer_at:  # a timer that comes too soon only costs an idle step
             if self._timer:
                 self._timer.cancel()
             self._timer_at = deadline
             self._timer = self._loop.call_later(max(deadline - now, 0.001), self._on_timer)
+
+    def _on_events(self) -> None:
+        self._is_step_due = False
+        self._step(self.clock())
 
     def _on_timer(self) -> None:
         self._timer = None

@@ -255,6 +255,7 @@ async def test_a_body_is_freed_when_its_request_ends_without_the_garbage_collect
         requests[1].cancel()
         world.proxy.exchanges.cancel("2")
         await asyncio.wait(requests)
+        await asyncio.sleep(0.01)  # for the hang-up to reach the sidecar
         assert [body() for body in bodies] == [None] * 6
     finally:
         gc.enable()

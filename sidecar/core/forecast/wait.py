@@ -34,19 +34,26 @@ class Forecaster:
         inside = self._gpu.inside(weights)
         if ticket.attempt in inside:  # a spare
             before = self._staying(inside[: inside.index(ticket.attempt)], ticket, now)
-            return Ahead(self._until_slot(ticket, before, 0, now))
+            return Ahead(self._with_newcomers(ticket, self._until_slot(ticket, before, 0, now)))
         queued = self._in_the_queue(ticket)
         before = self._staying(inside, ticket, now)
         seconds = 0.0
         if queued.requests + len(before) >= self._gpu.slot_count(weights):
             seconds = queued.seconds + self._until_slot(ticket, before, queued.requests, now)
-        if not ticket.entry.is_light:
-            seconds += self._orders[weights].newcomers.added_to(max(0.0, seconds))
-        return Ahead(max(0.0, self._with_other_models(ticket, seconds, now)), queued.requests)
+        seconds = self._with_other_models(ticket, self._with_newcomers(ticket, seconds), now)
+        return Ahead(max(0.0, seconds), queued.requests)
+
+    def _with_newcomers(self, ticket: Ticket, seconds: float) -> float:
+        if ticket.entry.is_light:
+            return seconds
+        return seconds + self._orders[ticket.entry.runner.weights].newcomers.added_to(max(0.0, seconds))
 
     def _staying(self, attempts: list[Attempt], ticket: Ticket, now: float) -> list[Attempt]:
         """Those that would neither be recalled for the ticket nor give way to it."""
-        staying = (attempt for attempt in attempts if not _is_outranked(attempt, ticket))
+        lane = ticket.entry.lane
+        staying = [attempt for attempt in attempts if not attempt.is_spare or attempt.ticket.entry.lane <= lane]
+        if not ticket.entry.is_person:
+            return staying
         return [attempt for attempt in staying if not self._preemption.is_likely(attempt, ticket, now)]
 
     def _in_the_queue(self, ticket: Ticket) -> Ahead:
@@ -159,11 +166,12 @@ class Forecaster:
         return max(draining, min(stay.until - now, sum(left) + self._model_backlog(weights)))
 
     def _left(self, attempts: list[Attempt], now: float) -> list[float]:
-        done = [self._gpu.progress(attempt, now) for attempt in attempts]
-        # One that is overdue gets a little longer.
-        return [
-            max(attempt.expected_seconds - so_far, so_far / 4) for attempt, so_far in zip(attempts, done, strict=True)
-        ]
+        return [attempt.expected_seconds if attempt.is_spare else self._rest(attempt, now) for attempt in attempts]
+
+    def _rest(self, attempt: Attempt, now: float) -> float:
+        """One that is overdue gets a little longer."""
+        done = self._gpu.progress(attempt, now)
+        return max(attempt.expected_seconds - done, done / 4)
 
     def _cost(self, ticket: Ticket) -> float:
         return self._costs.estimate(ticket.request, ticket.entry.runner.weights).total
@@ -178,8 +186,3 @@ class Forecaster:
         if not queue.waiting:
             return 0.0
         return self._costs.prices(queue.waiting.first().request, weights).estimate(queue.work).total
-
-
-def _is_outranked(attempt: Attempt, ticket: Ticket) -> bool:
-    """Whether it is a spare that would be recalled for the ticket."""
-    return attempt.is_spare and attempt.ticket.entry.lane > ticket.entry.lane

@@ -79,7 +79,7 @@ class Preemption:
 
     def is_likely(self, attempt: Attempt, person: Ticket, now: float) -> bool:
         """That the attempt would give way at once. A stream is expected to once its model has continued one."""
-        if not self.is_on or not person.entry.is_person or attempt.is_spare or not self._may_give_way(attempt, person):
+        if not self.is_on or attempt.is_spare or not self._may_give_way(attempt, person):
             return False
         can_go_on = not attempt.is_delivering or attempt.runner.weights in self._rereading
         return can_go_on and self._seconds_left(attempt, now) > PATIENCE and self._loss(attempt, now) < self._most_loss

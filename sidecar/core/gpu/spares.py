@@ -12,7 +12,7 @@ from sidecar.core.gpu.slot_discovery import HANDLING_SECONDS
 from sidecar.core.ticket import Attempt, Rank, Ticket
 
 MOST_SPARES = 16
-# Tiny requests are mostly handling, so spares go together until they make up this much work.
+# Tiny requests are mostly handling, so like ones go together until they make up this much work.
 PIPELINE_SECONDS = 5 * HANDLING_SECONDS
 # A stream is taken to be waiting once it has been silent for this long, and for the longest prompt before it.
 SILENCE_SECONDS = 0.5
@@ -41,7 +41,8 @@ def sendable_at(gpu: Gpu, ticket: Ticket, now: float) -> float:
     # One for each slot, since requests that began together may end together.
     if is_full and not is_tiny and len(model.spares) >= gpu.slot_count(weights):
         return inf
-    if is_tiny and model.spares[-1].ticket.request.caller == ticket.request.caller:
+    last = model.spares[-1].ticket.request
+    if is_tiny and (last.caller, last.kind) == (ticket.request.caller, ticket.request.kind):
         return now
     return max(now, model.last_sent + HANDLING_SECONDS)  # one by one, so that they get their slots in the order sent
 

@@ -49,7 +49,7 @@ class Debtors:
 
     def take_due(self, now: float) -> Iterator[TicketId]:
         while self.deadline <= now:
-            group = self._checks.pop()
+            group = self._checks.take_first()
             bill = self._bills[group].first()
             debt = self._rate_limits.debt(bill, now)
             if debt:
