@@ -48,7 +48,7 @@ async def scaling(folder, valkey, enter):
             await enter(Sidecar(folder / f"gpu{index}", BEHIND_HAPROXY + valkey.config, gpu.url, valkey.env))
         )
     haproxy = await enter(RealHaproxy(folder / "haproxy", sidecars))
-    print(f"Simulated GPUs, {CLIENTS} clients; target: at least 2.7x")
+    print(f"Simulated GPUs, {CLIENTS} clients")
     for callers in (CLIENTS, 1):
         one, three = await tokens_a_second(sidecars[0], callers), await tokens_a_second(haproxy, callers)
         print(f"  as {callers:2} caller(s): {one:.0f} tokens/s on one, {three:.0f} on three: {three / one:.2f}x")
@@ -57,7 +57,7 @@ async def scaling(folder, valkey, enter):
 async def overhead(folder, valkey, enter):
     upstream = await enter(ScriptedOllama(Profile()))
     upstream.always = answers(200, ANSWER)
-    print("Round trip in ms, one request at a time; target: sharing adds at most 0.5")
+    print("Round trip in ms, one request at a time")
     for name, limits in LIMITS.items():
         config = f"rateLimiting: {{global: {{{limits}}}}}\n"
         async with (

@@ -5,6 +5,7 @@ import json
 import random
 import time
 from functools import partial
+from statistics import median
 
 from tests.support.continuing_models import PLAIN
 from tests.support.real_ollama import EMBEDDER, MODEL
@@ -26,11 +27,13 @@ def by_a_word(messages):
 
 
 class Client:
-    def __init__(self, http, url):
-        self.http, self.url = http, url
+    def __init__(self, http, url, model=None):
+        """`model` takes the place of whichever a workload names."""
+        self.http, self.url, self.model = http, url, model
 
     async def post(self, caller, path, body, **headers):
         """Returns the time to the first byte, and the answer's last line."""
+        body = body | {"model": self.model or body["model"]}
         began = time.perf_counter()
         async with self.http.post(self.url + path, json=body, headers={"X-User-ID": caller, **headers}) as response:
             answer = await response.content.readany()
@@ -74,11 +77,11 @@ def agents(count, turns, each=({},) * 4, caller="agent{}", **options):
 def agents_of_one_tool(count, turns, **options):
     """They have 70% of their first prompt in common."""
     own = CONTEXT_WORDS * 3 // 10
-    return agents(count, turns, shared=prose(CONTEXT_WORDS - own), words=own, **options)
+    return lambda client: agents(count, turns, shared=prose(CONTEXT_WORDS - own), words=own, **options)(client)
 
 
-def flood(count, tokens, model=MODEL):
-    return lambda client: timed(*(client.count("batch", tokens, False, model) for _ in range(count)))
+def flood(count, tokens):
+    return lambda client: timed(*(client.count("batch", tokens, False) for _ in range(count)))
 
 
 def embeddings(count):
@@ -102,8 +105,18 @@ def chat_behind_flood(client):
     return _first_token_during(client, flood(40, 16)(client), random.uniform(1, 1.5))
 
 
-def chat_among_agents(client):
-    return _first_token_during(client, agents(3, 5)(client), random.uniform(6, 7))
+async def chats_among_agents(client):
+    """The median of nine, since one chat's wait depends on the moment at which it comes."""
+    working = asyncio.ensure_future(agents(3, 1000)(client))
+    await asyncio.sleep(6)
+    waits = []
+    for _ in range(9):
+        await asyncio.sleep(random.uniform(0.5, 2.5))
+        waits.append((await client.count(f"chat{random.random()}", 4))[0])
+    assert not working.done(), working.exception()
+    working.cancel()
+    await asyncio.wait([working])
+    return median(waits)
 
 
 def chat_behind_background(client):
