@@ -182,3 +182,19 @@ async def test_a_foreign_page_is_refused(start, headers):
     response = await sidecar.http.get(urls.VIEW, headers=headers)
     assert response.status == 403
     assert "Access-Control-Allow-Origin" not in response.headers
+
+
+async def test_the_quota_of_a_model_that_the_visitor_may_not_use_is_left_out(start):
+    quotas = ", ".join(f'{{name: "{model}", requestsPerDay: 5}}' for model in (CHAT_MODEL, OTHER_MODEL))
+    limited = key_entry("me", f'models: ["{OTHER_MODEL}"]')
+    sidecar = await start(f"auth: {{keys: [{limited}]}}\nrateLimiting: {{models: [{quotas}]}}")
+    view = await view_of(sidecar, bearer("me-secret"))
+    assert [quota["rule"] for quota in view["you"]["quotas"]] == [f"model:{OTHER_MODEL}"]
+
+
+async def test_a_key_that_is_named_after_an_address_keeps_its_users_from_that_address(start):
+    key = key_entry("10.9.9.9", "forwardsUsers: true")
+    sidecar = await start(f"{CONFIG}auth: {{required: false, keys: [{key}]}}")
+    await sidecar.post(headers=bearer("10.9.9.9-secret") | user("hidden"))
+    assert "hidden" in str(await view_of(sidecar, bearer("10.9.9.9-secret")))
+    assert "hidden" not in str(await view_of(sidecar, {"X-Forwarded-For": "10.9.9.9"}))

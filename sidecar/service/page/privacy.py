@@ -5,7 +5,7 @@ from sidecar.protocol.models import parse_model
 from sidecar.protocol.text import Json
 from sidecar.proxy.upstream.catalog import Catalog
 
-_SUMMARY = ("version", "uptimeSeconds", "depth", "depthHistory")
+_SUMMARY = ("version", "uptimeSeconds", "depthHistory")
 _MODEL = ("name", "slots", "size", "sizeVram", "resumable")
 _REQUEST = (
     *("priority", "waitedMs", "interruptions", "wastedMs"),
@@ -42,9 +42,16 @@ class Privacy:
     def callers(self, callers: list[Json]) -> list[Json]:
         return callers if self._shows_names else []
 
+    def quotas(self, quotas: list[Json]) -> list[Json]:
+        return [quota for quota in quotas if self._can_meet(quota["rule"])]
+
     def model(self, name: str) -> str | None:
         """Only one that the visitor may use. The name of one that does not exist is a caller's own text."""
         return name if self._catalog.exists(name) and self._rights.allows(name) else None
+
+    def _can_meet(self, rule: str) -> bool:
+        kind, _, name = rule.partition(":")
+        return kind != "model" or self._rights.allows(name)
 
 
 def _only(fields: Json, names: tuple[str, ...]) -> Json:

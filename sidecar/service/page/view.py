@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 
+from sidecar.core.policy import Account
 from sidecar.protocol.text import Json
 from sidecar.proxy.caller import Caller
 from sidecar.proxy.chores import in_slices
@@ -65,7 +66,7 @@ class View:
                 "waiting": self._visitors_rows(board, owner, privacy),
                 "callers": callers[:ROWS_FOR_VISITOR],
                 "callerCount": len(callers),
-                "you": await self._you(visit.caller, board) | {"use": use} if owner else None,
+                "you": await self._you(visit.caller, board, privacy) | {"use": use} if owner else None,
             }
         )
 
@@ -96,6 +97,7 @@ class View:
             "gpuIsBusy": any(not row["server"] for _, row in board.running),
             "estimatedWaitMs": ms(self._proxy.tickets.forecast_for(visit, model, 0)),
             "estimatedFor": model,
+            "depth": board.depth,  # not the summary's, which is newer than the rows
             "waitingCallers": len(board.backlogs),
             "everybodyIsPaused": EVERYBODY in self._proxy.tickets.pauses,
         }
@@ -117,7 +119,7 @@ class View:
             rest = {"behind": behind, "lastWaitMs": ms(backlog.last_wait) if behind else None}
             yield request, self._status.rows.waiting_row(request, place) | rest
 
-    async def _you(self, visitor: Caller, board: Board) -> Json:
+    async def _you(self, visitor: Caller, board: Board, privacy: Privacy) -> Json:
         backlogs = board.by_owner.get(visitor.owner, [])
         callers = [backlog.caller for backlog in backlogs[:ROWS_FOR_VISITOR]]
         callers += [each.exchange.caller for each, _ in board.running if each.exchange.caller.owner == visitor.owner]
@@ -126,21 +128,29 @@ class View:
             "hasKey": bool(visitor.key),
             "waiting": sum(backlog.count for backlog in backlogs),
             "isPaused": any(map(self._proxy.tickets.pauses.holds, (visitor, *callers))),
-            "quotas": await self._quotas(visitor, callers, board),
+            "quotas": privacy.quotas(await self._quotas(visitor, callers, board))[:ROWS_FOR_VISITOR],
         }
 
     async def _quotas(self, visitor: Caller, callers: list[Caller], board: Board) -> list[Json]:
         """Of the visitor's programs and users, the emptiest first. The browser's stands in for one still unused."""
         quotas_of = self._proxy.tickets.quotas_of
-        own_keys = f"caller:{_name(visitor)}/"
         accounts = {account for caller in callers for account in quotas_of(caller)}
-        accounts |= {account async for account in in_slices(board.quota_accounts) if account.key.startswith(own_keys)}
+        accounts |= await self._used_today(visitor, board)
         counted = {(account.rule, account.unit) for account in accounts}
         accounts |= {
             account for account in quotas_of(visitor) if visitor.key or (account.rule, account.unit) not in counted
         }
         rows = await self._status.quotas(sorted(accounts))
-        return sorted(rows, key=lambda row: row["remaining"] / max(row["limit"], 1))[:ROWS_FOR_VISITOR]
+        return sorted(rows, key=lambda row: row["remaining"] / max(row["limit"], 1))
+
+    async def _used_today(self, visitor: Caller, board: Board) -> set[Account]:
+        """By a key's users, or by the programs at a place. A key may be named after a place, and then ids are alike."""
+        key = visitor.key
+        has_callers = key.forwards_users if key else visitor.place not in self._proxy.settings.auth.names
+        if not has_callers:
+            return set()
+        beginning = f"caller:{_name(visitor)}/"
+        return {account async for account in in_slices(board.quota_accounts) if account.key.startswith(beginning)}
 
 
 def _name(visitor: Caller) -> str:

@@ -82,5 +82,5 @@ export const historySection = (feed) =>
     "section.stack",
     { "id": "history", "aria-label": "History" },
     h("header.heading", h("h2", "History"), choice("Period", feed, "days", PERIODS)),
-    feed.value ? content(feed.value) : h("div.card", pending(feed)),
+    feed.value && !feed.error ? content(feed.value) : h("div.card", pending(feed)),
   );

@@ -44,6 +44,6 @@ export function queueCard(view, actions) {
           actions ? { ...heads, tools: h("span.unseen", "Actions") } : heads,
           requests.map((request) => row(request, actions)),
         ),
-    view.waitingCallers > view.waiting.length && unseen > 0 && h("p.foot", `And ${number(unseen)} more.`),
+    unseen > 0 && h("p.foot", `And ${number(unseen)} more.`),
   );
 }

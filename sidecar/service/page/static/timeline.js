@@ -109,5 +109,5 @@ export const timelineCard = (feed, view) =>
     "timeline",
     "Who had the GPU",
     choice("Span", feed, "seconds", SPANS),
-    feed.value ? content(feed.value, view) : pending(feed),
+    feed.value && !feed.error ? content(feed.value, view) : pending(feed),
   );
