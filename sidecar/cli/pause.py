@@ -41,6 +41,6 @@ def run(arguments: Namespace) -> None:
 def _pause_of(caller: str, answer: Json) -> Json:
     pauses: list[Json] = answer["pauses"]
     for pause in pauses:
-        if pause["caller"] == caller:
+        if pause["caller"] == caller and pause["isPattern"] == ("*" in caller):
             return pause
     raise Failure("the pause has ended, and requests may be running")

@@ -41,9 +41,9 @@ def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
-def whom(caller: str) -> str:
-    """A pause's callers."""
-    return "everybody" if caller == "*" else escaped(caller)
+def whom(caller: str, is_pattern: bool = True) -> str:
+    """A pause's callers. A caller may have taken `*` as its own name."""
+    return "everybody" if caller == "*" and is_pattern else escaped(caller)
 
 
 def shortened(names: Collection[str], width: int) -> dict[str, str]:

@@ -99,7 +99,8 @@ def _why_not_resumable(model: Json) -> str:
 
 def _pause(pause: Json) -> str:
     until = "until resumed" if pause["secondsLeft"] is None else f"for {duration(pause['secondsLeft'])} more"
-    return f"{whom(pause['caller'])}, {until}; {pause['waiting']:,} held, {pause['running']:,} still running"
+    callers = whom(pause["caller"], pause["isPattern"])
+    return f"{callers}, {until}; {pause['waiting']:,} held, {pause['running']:,} still running"
 
 
 def _without_key(rows: list[Json]) -> list[str]:

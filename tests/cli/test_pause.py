@@ -69,3 +69,13 @@ async def test_bad_input_and_a_stranger_are_refused(start):
     assert (await command("pause", "", env=sidecar.env))[0] == 2
     assert (await sidecar.http.put("/api/v1/admin/pauses?caller=*")).status == 401
     assert (await sidecar.status())["pauses"] == []
+
+
+async def test_the_pause_of_a_caller_named_with_a_star_is_not_taken_for_everybodys(start, ollama):
+    sidecar, _ = await start(), ollama.block()
+    running = sidecar.send(headers=user("alice"))
+    await sidecar.reaches(1, 0)
+    await sidecar.http.put("/api/v1/admin/pauses?caller=*&exact", headers=sidecar.admin)
+    assert "Paused: *, until resumed" in (await command("status", env=sidecar.env))[1]
+    assert "1 still running" in (await command("pause", "--all", env=sidecar.env))[1]
+    running.cancel()
