@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from sidecar.cli import Failure
 from sidecar.cli.installer import paths
-from sidecar.cli.keys import NOBODY, describe
-from sidecar.config.consistency import points_at_itself
+from sidecar.cli.keys import describe, real_keys
+from sidecar.cli.overrides import variables_in_use, with_overrides
 from sidecar.config.load import ConfigError, load
 from sidecar.config.rules import Rulebook
 from sidecar.config.settings import Settings, spelled
@@ -15,13 +15,13 @@ from sidecar.protocol.text import escaped
 def run(arguments: Namespace) -> None:
     path = arguments.config or (paths.CONFIG if paths.CONFIG.exists() else None)
     try:
-        settings = load(path)
+        settings = with_overrides(load(path))
     except ConfigError as error:
         raise Failure(str(error), 2) from None
-    if points_at_itself(settings):
-        raise Failure(f"{path}: upstream.url points the sidecar at itself; give Ollama's address", 2)
     queue = settings.queue
     print(f"{path} is valid." if path else "There is no --config and no installed file, so these are the defaults.")
+    if variables := variables_in_use():
+        print(f"Set by the environment: {', '.join(variables)}.")
     print(f"Listens on {settings.server.listen}, in front of {settings.upstream.url}.")
     print("Rate limits:", *Rulebook(settings.rate_limiting).describe(), sep="\n  ")
     print(
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _print_callers(settings: Settings) -> None:
-    keys = [key for key in settings.auth.by_digest.values() if key != NOBODY]
+    keys = real_keys(settings)
     others = "and one is required" if settings.auth.needs_key else "and anyone who can connect is served without one"
     print(f"Keys: {len(keys) or 'none'}, {others}.")
     for key in keys:

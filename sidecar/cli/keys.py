@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shlex
+import shutil
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -59,8 +60,12 @@ def describe(grant: Grant) -> str:
     return "; ".join(part for part in parts if isinstance(part, str))
 
 
+def real_keys(settings: Settings) -> list[Key]:
+    return [key for key in settings.auth.by_digest.values() if key != NOBODY]
+
+
 def _list(settings: Settings) -> None:
-    keys = [key for key in settings.auth.by_digest.values() if key != NOBODY]
+    keys = real_keys(settings)
     rows = [[text.plain(key.name), text.plain(key.sha256[:8], "dim"), text.plain(describe(key))] for key in keys]
     console = text.console()
     console.print(*text.table(("NAME", "DIGEST", "SETTINGS"), rows, console) if rows else ["No keys."], sep="\n")
@@ -115,7 +120,7 @@ def _parsed(flag: str, parser: Callable[[str], T], typed: str) -> T:
 
 
 def _revoke(path: Path, settings: Settings, arguments: Namespace) -> None:
-    named = [key for key in settings.auth.by_digest.values() if key.name == arguments.name and key != NOBODY]
+    named = [key for key in real_keys(settings) if key.name == arguments.name]
     if not named:
         raise Failure(f"no key has that name; `{PROGRAM_AS_RUN} keys list` shows the names")
     revoked = named[:-1] if arguments.keep_newest else named
@@ -161,8 +166,14 @@ def _write(path: Path, keys: tuple[Key, ...]) -> None:
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: save it as UTF-8 first") from None
     except OSError as error:
-        mend = "; run it with sudo" if isinstance(error, PermissionError) else ""
+        mend = f"; {_how_to_be_allowed()}" if isinstance(error, PermissionError) else ""
         raise ConfigError(f"{path}: cannot be written: {error.strerror}{mend}") from None
+
+
+def _how_to_be_allowed() -> str:
+    if shutil.which("sudo"):  # a container has none
+        return "run it with sudo"
+    return f"run it as root, or make user {os.geteuid()} the owner of the file and its folder"
 
 
 def _apply(file: _File) -> None:

@@ -147,7 +147,7 @@ def _from_environment(variable: str) -> str:
         raise Failure(f"{error}; set it to the admin token") from None
 
 
-def load_settings(config: Path) -> "Settings":
+def load_settings(config: Path | None) -> "Settings":
     from sidecar.config.load import ConfigError, load  # slow to import, and seldom needed
 
     try:

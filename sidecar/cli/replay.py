@@ -19,7 +19,6 @@ from rich.progress import Progress
 
 from sidecar.cli import Failure, local, recorded, text
 from sidecar.cli.installer import paths
-from sidecar.config.load import ConfigError, load
 from sidecar.config.rules import Rulebook
 from sidecar.config.settings import Settings
 from sidecar.protocol.text import escaped
@@ -65,7 +64,7 @@ class _Report(Struct, frozen=True, rename="camel"):
 
 def run(arguments: Namespace) -> None:
     since = recorded.first_day(arguments.since, DEFAULT_DAYS)
-    others = [_Configuration(_load(arguments.config), str(arguments.config))] if arguments.config else []
+    others = [_Configuration(local.load_settings(arguments.config), str(arguments.config))] if arguments.config else []
     path = recorded.find()
     in_force = _in_force()
     configurations = [configuration.settings for configuration in (in_force, *others)]
@@ -93,17 +92,10 @@ def _in_force() -> _Configuration:
     if status:
         file = Path(status["config"]) if status.get("config") else None
         origin = f"{file}, which the running sidecar reads" if file else "the defaults, on which the sidecar runs"
-        return _Configuration(_load(file), origin)
+        return _Configuration(local.load_settings(file), origin)
     if paths.CONFIG.exists():
-        return _Configuration(_load(paths.CONFIG), f"{paths.CONFIG}, the installed file")
+        return _Configuration(local.load_settings(paths.CONFIG), f"{paths.CONFIG}, the installed file")
     return _Configuration(Settings(), "the defaults, since no sidecar answers and no file is installed")
-
-
-def _load(path: Path | None) -> Settings:
-    try:
-        return load(path)
-    except ConfigError as error:
-        raise Failure(str(error), 2) from None
 
 
 def _replay(entries: list[history.Entry], spans: list[events.Span], configurations: list[Settings]) -> list[_Row]:

@@ -4,14 +4,17 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import socket
 from contextlib import asynccontextmanager
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import aiohttp
 import pytest
 import yaml
 
+from sidecar.cli import Failure, keys, parser
 from sidecar.config import values
 from sidecar.config.settings import Settings
 from tests.support.needs import ROOT
@@ -81,11 +84,40 @@ async def test_flags_beat_variables_and_an_empty_variable_leaves_the_file_in_for
         ("SIDECAR_ALLOWED_HOSTS", "gpu.example;other.example", "a host name"),
     ],
 )
-async def test_a_bad_variable_is_named_and_its_value_is_not(variable, text, expected):
-    code, _, error = await command("serve", env={variable: text})
+@pytest.mark.parametrize("name", ["serve", "check"])
+async def test_a_bad_variable_is_named_and_its_value_is_not(name, variable, text, expected):
+    code, _, error = await command(name, env={variable: text})
     assert code == 2
     assert error.startswith(f"ollama-sidecar: {variable}: expected {expected}")
     assert text not in error
+
+
+async def test_check_judges_the_addresses_that_serve_would_use(tmp_path):
+    (config := tmp_path / "config.yaml").write_text("server: {listen: 127.0.0.1:11434}")
+    code, _, error = await command("check", "--config", config)
+    assert code == 2
+    assert "pointed at itself" in error
+
+    code, said, _ = await command("check", "--config", config, env=IMAGE_VARIABLES)
+    assert code == 0
+    assert "Listens on 0.0.0.0:11435, in front of http://ollama:11434." in said
+    assert "Set by the environment: SIDECAR_LISTEN, SIDECAR_UPSTREAM." in said
+
+    config.write_text("{}")
+    assert (await command("check", "--config", config, env={"SIDECAR_UPSTREAM": "127.0.0.1:11435"}))[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("sudo", "advice"), [("/usr/bin/sudo", "run it with sudo"), (None, "make user 10001 the owner")]
+)
+def test_keys_suggests_sudo_only_where_there_is_one(tmp_path, monkeypatch, sudo, advice):
+    (config := tmp_path / "config.yaml").write_text("{}")
+    monkeypatch.setenv("STATE_DIRECTORY", str(tmp_path))
+    monkeypatch.setattr(keys, "replace_file", Mock(side_effect=PermissionError))  # file modes would not stop root
+    monkeypatch.setattr(shutil, "which", lambda _: sudo)
+    monkeypatch.setattr(os, "geteuid", lambda: 10001)
+    with pytest.raises(Failure, match=advice):
+        keys.run(parser().parse_args(["keys", "add", "alice", "--config", str(config)]))
 
 
 async def test_with_the_compose_files_settings_open_webuis_users_are_told_apart(tmp_path, ollama):
