@@ -26,7 +26,7 @@ _BLOCK = 4096
 _BASE64 = (string.ascii_letters + string.digits + "+/").encode()
 # Go leaves a string as it was when a later duplicate is null.
 _STRINGS = ("model", "prompt", "name", "source", "destination")
-_NULL = msgspec.Raw(b"null")
+NULL = msgspec.Raw(b"null")
 
 _ESCAPED_LETTER = re.compile(rb"\\u00[67]")
 _SPACE = "[ \t\r\n]*"
@@ -68,7 +68,7 @@ def json_fields(body: Body) -> tuple[Fields, bool]:
         try:
             fields = split_object(body)
             names = "".join(fields)
-            has_null = any(fields.get(name) == _NULL for name in _STRINGS)
+            has_null = any(fields.get(name) == NULL for name in _STRINGS)
             if names == _fold(names) and not has_null and not _repeats_options(body, fields):
                 return fields, True
         except ValueError:
@@ -123,9 +123,9 @@ def setting(fields: Fields, name: str) -> Any:
 
 def inner_fields(fields: Fields, name: str) -> Fields | None:
     """Those of a field that is an object, such as `options`, where case does matter. None for any other value."""
-    raw = fields.get(name, _NULL)
+    raw = fields.get(name, NULL)
     try:
-        return {} if raw == _NULL else dict(_members(bytes(raw)))
+        return {} if raw == NULL else dict(_members(bytes(raw)))
     except ValueError:
         return None
     except RecursionError:
@@ -139,7 +139,7 @@ def _lenient_fields(body: Body) -> Fields:
             name = _fold(key)
             if name == "options" and name in fields:
                 fields[name] = _merged(fields[name], value)
-            elif value != _NULL or name not in _STRINGS:
+            elif value != NULL or name not in _STRINGS:
                 fields[name] = value
     except ValueError:
         return {}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from sidecar.protocol.fields import Body, Fields, inner_fields, json_fields, setting
+from sidecar.protocol.fields import NULL, Body, Fields, inner_fields, json_fields, setting
 from sidecar.protocol.peek import whole_number
 from sidecar.protocol.routes import Kind, Route
 
@@ -43,7 +43,8 @@ def rewrite(route: Route, body: Body, pins: Pins, model_cap: int | None) -> Rewr
         changes += _cap_all(fields, route.cap, pins.max_tokens, model_cap)
     if fields and not route.is_known:
         changes += _cap_all(fields, "max_output_tokens", pins.max_tokens, model_cap)
-    is_unchanged = not fields or (is_plain and not changes)
+    may_hide_cap = route.cap and fields.get(route.cap) == NULL  # Go can keep a number that came before the null
+    is_unchanged = not fields or (is_plain and not changes and not may_hide_cap)
     return Rewritten(body if is_unchanged else msgspec.json.encode(fields), tuple(changes))
 
 

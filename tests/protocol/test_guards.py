@@ -86,6 +86,13 @@ def test_a_cap_never_makes_an_answer_longer():
     assert json.loads(lower.body)["max_tokens"] == 7
 
 
+def test_a_null_hides_no_cap_where_the_modelfiles_would_do():
+    """On its Anthropic API, Ollama keeps the number."""
+    body = b'{"model":"a","max_tokens":900,"max_tokens":null}'
+    rewritten = rewrite(MODEL_ROUTES["/v1/messages"], body, Pins(max_tokens=100), model_cap=20)
+    assert rewritten == (b'{"model":"a","max_tokens":null}', ())
+
+
 def test_an_unknown_route_gets_a_guard_in_the_words_of_every_api():
     body = b'{"model":"a","prompt":"hi","N_PREDICT":900,"options":{"num_ctx":9}}'
     assert json.loads(rewrite(UNKNOWN_RUN, body, PINS, None).body) == {
