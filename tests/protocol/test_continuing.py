@@ -12,6 +12,7 @@ from sidecar.protocol.routes import MODEL_ROUTES
 
 CHAT = MODEL_ROUTES["/api/chat"]
 USER = {"role": "user", "content": "Hello"}
+SYSTEM = {"role": "system", "content": "Be brief"}
 
 
 def question(path="/api/chat", **fields):
@@ -33,6 +34,8 @@ def record(done=False, **message):
         {"messages": [USER, {"role": "assistant", "content": "Well"}]},
         {"messages": [USER | {"images": ["aGk="]}]},
         {"messages": []},
+        {"messages": [SYSTEM]},
+        {"messages": [USER, {"role": "assistant", "content": "Well"}, SYSTEM]},
         {"path": "/api/generate", "prompt": "Hello"},
         {"path": "/v1/chat/completions", "response_format": {"type": "json_object"}},
         {"path": "/v1/chat/completions", "messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
@@ -62,6 +65,13 @@ def test_what_is_never_continued(fields):
 )
 def test_what_only_looks_like_that(fields):
     assert question(**fields).can_be_continued
+
+
+def test_a_system_message_may_follow_the_question():
+    asked = question(messages=[USER, SYSTEM, SYSTEM])
+    assert asked.can_be_continued
+    assert asked.ends_with_system
+    assert not question(messages=[SYSTEM, USER]).ends_with_system
 
 
 def test_a_cap_comes_from_the_request_and_else_from_the_modelfile():

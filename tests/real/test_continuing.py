@@ -22,6 +22,7 @@ CLASS = Asked(models.PLAIN, "Write a Python class Point with x and y.", 32)
 CHINESE = Asked(models.PLAIN, "今天天气很好。\n" * 6, 36)
 THOUGHT = Asked(models.THINKER, "Why is the sea salty?", 70)
 CALL = Asked(models.CALLER, "Weather in Paris?", 70, has_tool=True)
+BRIEF = "Answer in whole sentences."
 CHATS = (clients.ollama_chat, clients.openai_chat, clients.openai_responses, clients.anthropic_messages)
 
 
@@ -38,6 +39,9 @@ async def proved(sidecar, model):
         pytest.param(CODE, clients.ollama_raw, [1, 7], id="raw code"),
         pytest.param(CHINESE, clients.ollama_raw, [2, 5], id="Chinese"),
         pytest.param(PROSE._replace(cap=8), clients.openai_chat, [8], id="at its cap"),
+        pytest.param(
+            PROSE._replace(last_system=BRIEF), clients.anthropic_messages, [3, 6], id="after a system message"
+        ),
         *(pytest.param(THOUGHT, client, [7, 22], id=f"in and after thinking, {client.__name__}") for client in CHATS),
         *(pytest.param(CALL, client, [6, 6], id=f"before a call, {client.__name__}") for client in CHATS),
     ],

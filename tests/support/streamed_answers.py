@@ -15,10 +15,12 @@ class Asked(NamedTuple):
     prompt: str
     cap: int
     has_tool: bool = False
+    last_system: str = ""  # a message after the user's, as Claude Code sends one
 
     @property
     def messages(self):
-        return [{"role": "user", "content": self.prompt}]
+        system = [{"role": "system", "content": self.last_system}] * bool(self.last_system)
+        return [{"role": "user", "content": self.prompt}, *system]
 
 
 class Answer(NamedTuple):

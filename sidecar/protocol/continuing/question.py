@@ -2,6 +2,7 @@
 
 import re
 import string
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -60,7 +61,13 @@ class Question:
         history = self._at(self._history)
         if self.is_raw:
             return self._at("raw") is True and isinstance(history, str)
-        return isinstance(history, str) or (isinstance(history, list) and bool(history) and _asks(history[-1]))
+        return isinstance(history, str) or (isinstance(history, list) and _asks(history))
+
+    @cached_property
+    def ends_with_system(self) -> bool:
+        """Only some templates open an answer after that. For a request that can be continued."""
+        history = self._at(self._history)
+        return isinstance(history, list) and _is_system(history[-1])
 
     @property
     def may_think(self) -> bool:
@@ -114,8 +121,13 @@ def _is_set(value: object) -> bool:
     return value is not None and value is not False and value != ""
 
 
-def _asks(last: object) -> bool:
-    """Whether the last item of a history leaves the model a whole turn of its own."""
+def _is_system(item: object) -> bool:
+    return isinstance(item, dict) and item.get("role") == "system"
+
+
+def _asks(history: list[object]) -> bool:
+    """Whether it leaves the model a whole turn of its own. Some templates move system messages to the beginning."""
+    last = next((item for item in reversed(history) if not _is_system(item)), None)
     return isinstance(last, dict) and (
         last.get("role") in ("user", "tool") or last.get("type") == "function_call_output"
     )

@@ -40,6 +40,8 @@ class Continuation:
         proof = self._proofs.of(self._model)
         if not proof or not proof.without_thinking or not self._question:
             return False
+        if self._question.ends_with_system and not proof.after_system:
+            return False
         prefill = proof.with_thinking if self._question.may_think else proof.without_thinking
         self._prefill = Prefill() if self._question.is_raw else prefill
         if not self._prefill or not said.pieces or not self._prefill.fits(said.words):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sidecar.protocol.continuing.prefill import Prefill, ThinkingTags, Words
 from sidecar.protocol.continuing.question import most_tokens
 from sidecar.protocol.text import Json
+from sidecar.proxy.refusal import Refusal
 
 # Sends the model a path and a body, and returns its whole answer.
 Ask = Callable[[str, Json], Awaitable[Json]]
@@ -22,6 +23,7 @@ _AFTER_A_TOOL = [
     {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "clock", "arguments": {}}}]},
     {"role": "tool", "content": "Noon"},
 ]
+_LAST_SYSTEM = {"role": "system", "content": "Be polite."}
 _TOOLS = [{"type": "function", "function": {"name": "clock", "parameters": {"type": "object", "properties": {}}}}]
 _BEGINNING = "It is so:\n\n  - first, \n"  # some templates trim white space
 _THOUGHT = "Let me see."
@@ -42,6 +44,7 @@ class Proof(NamedTuple):
     without_thinking: Prefill | None = None
     with_thinking: Prefill | None = None
     template_tokens: int = 0  # at most, of what it adds to a prompt
+    after_system: bool = False  # it can also go on where a system message comes last
     reason: str = ""
 
 
@@ -49,6 +52,7 @@ class Prover:
     def __init__(self, ask: Ask, capabilities: frozenset[str]) -> None:
         self._ask = ask
         self._can_think = "thinking" in capabilities
+        self._is_open_after_system = True  # in every check so far
         self._histories: list[Json] = [{"messages": _QUESTION}]
         if "tools" in capabilities:
             self._histories.append({"messages": _AFTER_A_TOOL, "tools": _TOOLS})
@@ -64,12 +68,12 @@ class Prover:
         if "\n " not in written["response"] and "\n\t" not in written["response"]:
             raise Disproved("it did not write the indented text by which its tokenizer is checked")
         _check_tokens(written, await self._complete(_INDENTED + written["response"], 1))
-        if not self._can_think:
-            return proof._replace(with_thinking=proof.without_thinking)
         try:
-            return proof._replace(with_thinking=await self._prove_thinking())
+            with_thinking = await self._prove_thinking() if self._can_think else proof.without_thinking
+            proof = proof._replace(with_thinking=with_thinking)
         except Disproved as error:
-            return proof._replace(reason=f"with thinking on, {error}")
+            proof = proof._replace(reason=f"with thinking on, {error}")
+        return proof._replace(after_system=self._is_open_after_system)
 
     async def _prove_thinking(self) -> Prefill:
         opener = await self._opener(thinks=True)
@@ -111,9 +115,18 @@ class Prover:
 
     async def _check_template(self, opener: str, prefill: str, thinks: bool) -> None:
         for history in self._histories:
-            expected = (await self._render(history, thinks)).removesuffix(opener) + prefill
-            if await self._render(history, thinks, _answer(prefill)) != expected:
+            if not await self._is_open(history, opener, prefill, thinks):
                 raise Disproved("its template does not leave a last assistant message open as it is")
+            with_system = history | {"messages": [*history["messages"], _LAST_SYSTEM]}
+            try:
+                self._is_open_after_system &= await self._is_open(with_system, opener, prefill, thinks)
+            except Refusal:  # some templates allow a system message only at the beginning
+                self._is_open_after_system = False
+
+    async def _is_open(self, history: Json, opener: str, prefill: str, thinks: bool) -> bool:
+        new_turn = await self._render(history, thinks)
+        begun_turn = await self._render(history, thinks, _answer(prefill))
+        return new_turn.endswith(opener) and begun_turn == new_turn.removesuffix(opener) + prefill
 
     async def _render(self, history: Json, thinks: bool, *more: Json) -> str:
         body = history | {"messages": [*history["messages"], *more], "_debug_render_only": True}
