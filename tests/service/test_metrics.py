@@ -54,6 +54,21 @@ async def test_the_gauges_tell_when_work_has_drained(start, ollama):
     assert 0.1 < used <= await sidecar.metric("sidecar_gpu_busy_seconds_total") + 1e-6
 
 
+async def test_a_series_is_at_zero_before_its_first_event_so_that_an_increase_sees_that(start):
+    sidecar = await start()
+    text = await scrape(sidecar)
+    for cause in ("own_limit", "own_requests", "other_callers", "upstream", "operator", "model_load"):
+        assert f'sidecar_wait_cause_seconds_total{{cause="{cause}"}} 0.0' in text
+    for priority in ("interactive", "normal", "background"):
+        assert f'sidecar_wait_seconds_count{{priority="{priority}"}} 0.0' in text
+
+    await sidecar.post()
+    text = await scrape(sidecar)
+    assert 'sidecar_wasted_gpu_seconds_total{model="qwen3:32b"} 0.0' in text
+    for event in ("reload", "retry", "interruption", "continuation", "fallback"):
+        assert f'sidecar_events_total{{event="{event}",model="qwen3:32b"}} 0.0' in text
+
+
 async def test_one_off_identities_models_and_paths_add_no_series(start, ollama):
     ollama.profile.output_rate = 1e6
     keys = f"[{key_entry('webui', 'forwardsUsers: true, manageModels: true')}, {key_entry('late')}]"

@@ -10,13 +10,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.metrics import disable_created_metrics
 from prometheus_client.registry import Collector
 
-from sidecar.core.request import Usage
+from sidecar.core.request import Priority, Usage
+from sidecar.core.snapshot import Wait
 from sidecar.proxy.record import UNKNOWN_MODEL, QueueRecord, Record
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.health import Health
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MOST_VALUES = 200
+_MODEL_LOAD = "model_load"
 _SECONDS = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 900, 3600)
 _RATIOS = (0.05, 0.1, 0.2, 0.3, 0.5, 1, 2)
 
@@ -60,6 +62,11 @@ class RequestMetrics:
             buckets=_RATIOS,
             registry=registry,
         )
+        # Prometheus sees no increase in a series' first value. So each that can be foreseen begins at 0.
+        for cause in (*Wait._fields, _MODEL_LOAD):
+            self._waits(cause)
+        for priority in Priority:
+            self._wait(priority.name.lower())
 
     def add(self, record: Record) -> None:
         queue = record.queue
@@ -87,13 +94,13 @@ class RequestMetrics:
         if waited or ticket.load_seconds:
             for cause, seconds in zip(ticket.wait._fields, ticket.wait, strict=True):
                 self._waits(cause).inc(seconds)
-            self._waits("model_load").inc(ticket.load_seconds)
+            self._waits(_MODEL_LOAD).inc(ticket.load_seconds)
         if waited > 1 and ticket.forecast is not None:
             self._forecast_error.observe(abs(ticket.forecast - waited) / waited)
 
     def _add_setbacks(self, queue: QueueRecord, model: str) -> None:
-        if queue.ticket.wasted_seconds:
-            self._wasted(model).inc(queue.ticket.wasted_seconds)
+        """Zeros too, so that a model has these series from its first request on."""
+        self._wasted(model).inc(queue.ticket.wasted_seconds)
         for event, count in (
             ("reload", queue.ticket.evicted),
             ("retry", queue.retries),
@@ -101,8 +108,7 @@ class RequestMetrics:
             ("continuation", queue.ticket.was_continued),
             ("fallback", queue.fallback_from is not None),
         ):
-            if count:
-                self._events(model, event).inc(count)
+            self._events(model, event).inc(count)
 
 
 class Gauge(NamedTuple):
