@@ -49,6 +49,9 @@ class SimulatedOllama:
                 return web.json_response({"version": "0.33.0" if self.engine.profile.has_llama_server else "0.24.0"})
             case "/api/tags":
                 return web.json_response({"models": [self._model(name) for name in self.models]})
+            case "/v1/models":
+                models = [{"id": name, "object": "model", "created": 0, "owned_by": "library"} for name in self.models]
+                return web.json_response({"object": "list", "data": models})
             case "/api/ps":
                 loaded = self.engine.listed().items()
                 models = [self._model(name) | {"context_length": runner.context} for name, runner in loaded]

@@ -93,8 +93,7 @@ async def test_a_list_of_models_holds_on_every_route_and_in_the_lists(start, oll
     assert ollama.seen == []
 
     assert [model["name"] for model in (await (await sidecar.http.get("/api/tags")).json())["models"]] == [CHAT_MODEL]
-    ollama.script.append(answers(body=json.dumps({"data": [{"id": CHAT_MODEL}, {"id": OTHER_MODEL}]}).encode()))
-    assert await (await sidecar.http.get("/v1/models")).json() == {"data": [{"id": CHAT_MODEL}]}
+    assert [model["id"] for model in (await (await sidecar.http.get("/v1/models")).json())["data"]] == [CHAT_MODEL]
 
 
 async def test_a_limited_callers_body_leaves_no_room_for_a_second_reading(start, ollama):
