@@ -5,6 +5,7 @@ from collections.abc import Callable
 from math import inf
 
 from sidecar.proxy.exchange import Exchange
+from sidecar.proxy.inheritance import can_be_inherited
 from sidecar.proxy.open_exchanges import OpenExchanges
 from sidecar.proxy.refusal import shutting_down
 from sidecar.proxy.tickets import Tickets
@@ -18,15 +19,17 @@ class Drain:
         self._tickets = tickets
         self._clock = clock
         self._deadline = inf
+        self._hands_over = False
 
     @property
     def has_begun(self) -> bool:
         return self._deadline < inf
 
-    async def begin(self, seconds: float, can_wait: Callable[[Exchange], bool]) -> None:
-        """`can_wait` tells whether a request would reach the next process, by a hand-over or by its client's retry."""
+    async def begin(self, seconds: float, hands_over: bool) -> None:
+        """Sets aside each request that would reach the next process, by a hand-over or else by its client's retry."""
         self._deadline = self._clock() + seconds
-        self._tickets.sets_aside = can_wait
+        self._hands_over = hands_over
+        self._tickets.sets_aside = can_be_inherited if hands_over else _can_be_retried
         await self._exchanges.follow_pauses(newest_first=True)
 
     async def wait(self) -> None:
@@ -40,7 +43,7 @@ class Drain:
             await asyncio.sleep(POLL_SECONDS)
 
     def will_refuse(self, exchange: Exchange) -> bool:
-        return exchange.is_set_aside and self._tickets.sets_aside is can_be_retried
+        return exchange.is_set_aside and not self._hands_over
 
     def return_to_balancer(self, address: str | None) -> None:
         """A trusted proxy that checks our health has other machines, so its requests need not wait for the end."""
@@ -58,6 +61,6 @@ class Drain:
             await asyncio.sleep(POLL_SECONDS)
 
 
-def can_be_retried(exchange: Exchange) -> bool:
+def _can_be_retried(exchange: Exchange) -> bool:
     """An SDK tries again only after a status that tells it to."""
     return not exchange.reply.response

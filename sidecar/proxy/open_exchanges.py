@@ -10,7 +10,7 @@ import structlog
 from sidecar.config.settings import Settings
 from sidecar.proxy.caller import revoked_key
 from sidecar.proxy.chores import event_or_timeout, in_slices
-from sidecar.proxy.exchange import Exchange
+from sidecar.proxy.exchange import Awaiting, Exchange
 from sidecar.proxy.inbound.model_access import forbidden_model
 from sidecar.proxy.pauses import EVERYBODY, Selection
 from sidecar.proxy.refusal import Outcome, Refusal
@@ -119,7 +119,8 @@ class OpenExchanges:
 
 
 def is_arriving(exchange: Exchange) -> bool:
-    return exchange.route.runs_model and not exchange.submission
+    """It has no ticket yet, and has not been passed on without one, as a request for the cloud is."""
+    return exchange.route.runs_model and not exchange.submission and exchange.awaiting in (None, Awaiting.UPLOAD)
 
 
 def _cancelled() -> Refusal:

@@ -11,7 +11,7 @@ from pathlib import Path
 from sidecar.config.access_lines import has_same_access
 from sidecar.config.load import ConfigError, parse, read
 from sidecar.config.settings import Settings
-from sidecar.service.reload import Source, not_understood, require_keys_kept, require_startable
+from sidecar.service.reload import Source, any_fault_refuses, require_keys_kept, require_startable
 
 
 def choose(source: Source, path: Path, copy: Path) -> tuple[Settings, Source]:
@@ -20,7 +20,8 @@ def choose(source: Source, path: Path, copy: Path) -> tuple[Settings, Source]:
     content = None
     try:
         content = read(path)
-        settings = source.with_flags(_parsed(content, path))
+        with any_fault_refuses(path):
+            settings = source.with_flags(parse(content, str(path)))
         require_keys_kept(last, settings)
         require_startable(settings)
     except ConfigError as error:
@@ -39,16 +40,7 @@ def choose(source: Source, path: Path, copy: Path) -> tuple[Settings, Source]:
 
 
 def _read_copy(copy: Path) -> tuple[bytes | None, Settings]:
-    with suppress(ConfigError):
+    with suppress(ConfigError), any_fault_refuses(copy):
         content = read(copy)
-        return content, _parsed(content, copy)
+        return content, parse(content, str(copy))
     return None, Settings()
-
-
-def _parsed(content: bytes, path: Path) -> Settings:
-    try:
-        return parse(content, str(path))
-    except ConfigError:
-        raise
-    except Exception as error:
-        raise not_understood(path, error) from None

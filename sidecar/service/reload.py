@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -103,14 +103,12 @@ class Reloader:
     async def _try(self, path: Path) -> str | None:
         self._handled = None
         try:
-            self._handled = await asyncio.to_thread(read, path)
-            settings = await asyncio.to_thread(parse, self._handled, str(path))
-            await self._apply(self._with_flags(settings))
+            with any_fault_refuses(path):
+                self._handled = await asyncio.to_thread(read, path)
+                settings = await asyncio.to_thread(parse, self._handled, str(path))
+                await self._apply(self._with_flags(settings))
         except ConfigError as error:
             return str(error)
-        except Exception as error:  # whatever a file does to the parser, it is only a file that is refused
-            log_fault(error)
-            return str(not_understood(path, error))
         return None
 
     def _keep_copy(self) -> None:
@@ -152,11 +150,22 @@ def require_keys_kept(old: Settings, new: Settings) -> None:
 def require_startable(settings: Settings) -> None:
     require_secrets(settings)
     if settings.cluster.url and not find_spec("valkey"):
-        raise ConfigError("cluster.url needs an extra: pip install '.[valkey]' in the checkout, and install again")
+        raise ConfigError(
+            "cluster.url needs an extra: pip install '.[valkey]' in the checkout, and repeat any `install`"
+        )
 
 
-def not_understood(path: Path, error: Exception) -> ConfigError:
-    return ConfigError(f"{path}: cannot be understood ({type(error).__name__}); undo the last change to it")
+@contextmanager
+def any_fault_refuses(path: Path) -> Iterator[None]:
+    """Whatever a file does to the parser, it is only a file that is refused."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        log_fault(error)
+        kind = type(error).__name__
+        raise ConfigError(f"{path}: cannot be understood ({kind}); undo the last change to it") from None
 
 
 def changes(old: Any, new: Any, setting: str) -> Iterator[str]:
@@ -174,6 +183,8 @@ def changes(old: Any, new: Any, setting: str) -> Iterator[str]:
                 yield from changes(before[name], after[name], f"{setting}[{name}]")
             else:
                 yield f"{setting}[{name}] {'added' if name in after else 'removed'}"
+        if [name for name in before if name in after] != [name for name in after if name in before]:
+            yield f"{setting} reordered"  # of callers and guards, the first that matches counts
     elif setting.endswith("sha256"):
         yield f"{setting} changed"
     else:

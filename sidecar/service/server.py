@@ -15,14 +15,13 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 
 from sidecar import __version__
+from sidecar.config.load import ConfigError
 from sidecar.config.rules import policy_for
 from sidecar.config.settings import Price, Settings
 from sidecar.config.values import Address
 from sidecar.protocol.text import Json, digest
 from sidecar.proxy.chores import keep_running
-from sidecar.proxy.drain import can_be_retried
 from sidecar.proxy.handler import Proxy
-from sidecar.proxy.inheritance import can_be_inherited
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.client import open_session
 from sidecar.service import state_folder, state_repair, systemd
@@ -41,7 +40,7 @@ from sidecar.service.listener import BACKLOG
 from sidecar.service.log.request_line import log_request
 from sidecar.service.page.routes import Page
 from sidecar.service.recorder import Recorder
-from sidecar.service.reload import Reloader, Source
+from sidecar.service.reload import Reloader, Source, require_startable
 from sidecar.service.usage.observer import Observer
 from sidecar.service.usage.store import UsageStore
 
@@ -120,7 +119,7 @@ class Server:
         systemd.notify("STOPPING=1")
         log.info("stopping: running answers may finish", waiting="handed over" if hands_over else "told to try again")
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, drain.hurry)
-        await drain.begin(self._proxy.settings.server.drain_timeout, can_be_inherited if hands_over else can_be_retried)
+        await drain.begin(self._proxy.settings.server.drain_timeout, hands_over)
         await drain.wait()
         for server in servers:  # under systemd the socket stays open, and holds connections for our successor
             server.close()
@@ -171,10 +170,12 @@ class Server:
 
     def _join_cluster(self, settings: Settings, driver: SchedulerDriver) -> "Cluster":
         try:
-            from sidecar.service.cluster.sharing import Cluster  # here, so that one machine needs none of it
-        except ModuleNotFoundError as error:
-            log.error("cluster.url needs an extra: pip install '.[valkey]' in the checkout", missing=error.name)
+            require_startable(settings)
+        except ConfigError as error:
+            log.error("the sidecar cannot start", problem=str(error))
             raise SystemExit(2) from None
+        from sidecar.service.cluster.sharing import Cluster  # here, so that one machine needs none of it
+
         return Cluster(settings.cluster, driver, self._folder)
 
     def _admin_token(self) -> str:

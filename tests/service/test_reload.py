@@ -1,6 +1,8 @@
 import asyncio
 import signal
 
+from aiohttp import web
+
 from tests.support.process import bearer, chat, command, key_entry, until
 from tests.support.upstream import answers
 
@@ -132,3 +134,29 @@ async def test_a_revoked_keys_request_is_not_tried_again(start, ollama):
     go.set()
     assert (await running).status == 401
     assert len(ollama.seen) == 1
+
+
+async def test_revoking_a_key_lets_its_answer_from_the_cloud_finish(start, ollama):
+    sidecar, go = await start(with_keys("alice", "bob")), asyncio.Event()
+
+    async def in_two_parts(request):
+        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+        await response.prepare(request)
+        await response.write(b'{"done":false}\n')
+        await go.wait()
+        await response.write_eof(b'{"done":true}\n')
+        return response
+
+    ollama.script.append(in_two_parts)
+    body = chat(model="gpt-oss:120b-cloud", stream=True)
+    async with sidecar.http.post("/api/chat", json=body, headers=bearer("alice-secret")) as stream:
+        await stream.content.readline()
+        await sidecar.reconfigure(with_keys("bob"))
+        go.set()
+        assert await stream.read() == b'{"done":true}\n'
+
+
+async def test_the_log_tells_when_rules_have_only_changed_places(start):
+    rules = ["{match: 'a*', weight: 2}", "{match: '*', priority: background}"]
+    sidecar = await start(f"callers: [{', '.join(rules)}]")
+    assert (await sidecar.reconfigure(f"callers: [{', '.join(reversed(rules))}]"))["changes"] == "callers reordered"

@@ -7,6 +7,7 @@ from contextlib import suppress
 import structlog
 
 from sidecar.proxy.handler import Proxy
+from sidecar.proxy.open_exchanges import is_arriving
 from sidecar.service import systemd
 from sidecar.service.connections import Connections
 from sidecar.service.handover.parcel import Client, unpack
@@ -45,5 +46,5 @@ async def _connect(client: Client, proxy: Proxy, connections: Connections) -> bo
 
 
 async def _until_all_are_queued(proxy: Proxy) -> None:
-    while proxy.inheritances.are_expected or any(each.seniority and not each.submission for each in proxy.exchanges):
+    while proxy.inheritances.are_expected or any(each.seniority and is_arriving(each) for each in proxy.exchanges):
         await asyncio.sleep(0.01)
