@@ -34,10 +34,10 @@ def _openai_error(status: int, details: Json, request_id: str) -> Json:
     return {"error": {"type": _ERROR_TYPES.get(status, "api_error"), "param": None, "code": None} | details}
 
 
-def _responses_error(status: int, details: Json, request_id: str) -> Json:
+def responses_error(status: int, details: Json, request_id: str) -> Json:
     """As an event: the SDKs look for `error`, and other readers for the fields beside it."""
     error = _openai_error(status, details, request_id)["error"]
-    code = error["code"] if isinstance(error["code"], str) else error["type"]
+    code = error["code"] if isinstance(error["code"], str) else error["type"]  # llama-server's is a number
     return {"type": "error", "code": code, "message": error["message"], "param": error["param"], "error": error}
 
 
@@ -151,7 +151,7 @@ OPENAI_RESPONSES = OPENAI._replace(
     counts=(_RESPONSES_COUNTS,),
     call=rb'"delta":"{\"',
     error_prefix=b"event: error\ndata: ",
-    error_event=_responses_error,
+    error_event=responses_error,
     record_lines=3,
     opening_records=4,
     closing_records=4,

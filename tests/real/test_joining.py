@@ -112,7 +112,7 @@ async def test_a_stream_that_is_cut_anywhere_is_joined_to_the_original(real, pat
         sent, transcript = cut_at(end)
         assert original.startswith(sent)
         if transcript.is_closed:
-            assert DIALECTS[path].call_mark in sent
+            assert (DIALECTS[path].call_mark or route.api.call) in sent
         elif sent:
             cuts[sent] = transcript
     assert len(cuts) >= 10

@@ -30,7 +30,7 @@ class Counts(NamedTuple):
 
 class Dialect:
     text_mark: ClassVar[bytes]  # in every record with words, and in no opening or closing one
-    call_mark: ClassVar[bytes] = b'"tool_calls":['
+    call_mark: ClassVar[bytes | None] = None  # where the API's `call` does not tell every call from text
     names_events: ClassVar[bool] = False
 
     def __init__(self, api: Api, said: Said, counts: Counts) -> None:
@@ -144,7 +144,6 @@ class OpenAIChat(Dialect):
 
 class Anthropic(Dialect):
     text_mark = b"event: content_block_delta\n"
-    call_mark = b'"partial_json":'
     names_events = True
 
     def __init__(self, api: Api, said: Said, counts: Counts) -> None:

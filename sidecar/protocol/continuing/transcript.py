@@ -50,13 +50,12 @@ class Garbled(Exception):
 class Transcript:
     def __init__(self, route: Route, has_tools: bool) -> None:
         self.is_closed = False  # it has ended, made a tool call or grown too long, and cannot be continued
-        self.was_thinking_cut = (
-            False  # so the next attempt closes the thinking, and the model makes its call in earnest
-        )
+        self.was_thinking_cut = False  # so the next attempt closes it, and the model makes its call in earnest
         self._api = route.api
         self._dialect = DIALECTS[route.name]
         self._separator = route.api.separator
         self._text_mark = self._dialect.text_mark
+        self._call_mark = self._dialect.call_mark or route.api.call
         self._has_tools = has_tools
         self._held: list[bytes] = []
         self._unread = bytearray()
@@ -126,7 +125,7 @@ class Transcript:
         chunks = self._held
         chunks.append(chunk)
         data = b"".join(chunks)
-        if self._has_tools and self._dialect.call_mark in data:
+        if self._has_tools and self._call_mark in data:
             return self.close()
         is_one_record = data.find(self._separator) == len(data) - len(self._separator)
         if is_one_record and self._text_mark in data:  # nearly always
