@@ -5,7 +5,6 @@ from collections.abc import Callable
 from math import inf
 
 from sidecar.proxy.exchange import Exchange
-from sidecar.proxy.inheritance import can_be_inherited
 from sidecar.proxy.open_exchanges import OpenExchanges
 from sidecar.proxy.refusal import shutting_down
 from sidecar.proxy.tickets import Tickets
@@ -25,11 +24,11 @@ class Drain:
     def has_begun(self) -> bool:
         return self._deadline < inf
 
-    async def begin(self, seconds: float, hands_over: bool) -> None:
+    async def begin(self, seconds: float, can_hand_over: Callable[[Exchange], bool] | None) -> None:
         """Sets aside each request that would reach the next process, by a hand-over or else by its client's retry."""
         self._deadline = self._clock() + seconds
-        self._hands_over = hands_over
-        self._tickets.sets_aside = can_be_inherited if hands_over else _can_be_retried
+        self._hands_over = can_hand_over is not None
+        self._tickets.sets_aside = can_hand_over or _can_be_retried
         await self._exchanges.follow_pauses(newest_first=True)
 
     async def wait(self) -> None:

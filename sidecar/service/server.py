@@ -22,6 +22,7 @@ from sidecar.config.values import Address
 from sidecar.protocol.text import Json, digest
 from sidecar.proxy.chores import keep_running
 from sidecar.proxy.handler import Proxy
+from sidecar.proxy.inheritance import can_be_inherited
 from sidecar.proxy.scheduler_driver import SchedulerDriver
 from sidecar.proxy.upstream.client import open_session
 from sidecar.service import state_folder, state_repair, systemd
@@ -119,7 +120,7 @@ class Server:
         systemd.notify("STOPPING=1")
         log.info("stopping: running answers may finish", waiting="handed over" if hands_over else "told to try again")
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, drain.hurry)
-        await drain.begin(self._proxy.settings.server.drain_timeout, hands_over)
+        await drain.begin(self._proxy.settings.server.drain_timeout, can_be_inherited if hands_over else None)
         await drain.wait()
         for server in servers:  # under systemd the socket stays open, and holds connections for our successor
             server.close()
