@@ -53,3 +53,7 @@ def test_in_a_clone_an_example_runs_as_printed(clone):
     example = clone("./run keygen --help").stdout.partition("examples:\n")[2].splitlines()[0].strip()
     assert example == "./run keygen alice"
     assert "`./run keys add NAME`" in clone(example).stdout
+
+
+def test_run_alone_lists_the_commands(clone):
+    assert "./run demo" in clone("./run").stdout
