@@ -17,6 +17,7 @@ from sidecar.cli.installer import builds, ollama_service, paths
 from sidecar.cli.installer.ollama_service import Ollama, wait_for_answer
 from sidecar.cli.installer.paths import CONFIG, DRAIN, OLLAMA, SERVICE, SOCKET
 from sidecar.cli.installer.plan import Change, applied, output, require_root, show_dry_run, systemctl, write
+from sidecar.cli.invocation import PROGRAM
 from sidecar.config.consistency import points_at_itself
 from sidecar.config.load import ConfigError, load
 from sidecar.config.values import Address
@@ -42,15 +43,25 @@ def run(arguments: Namespace) -> None:
     elif arguments.dry_run:
         check = f"check that a request to {ollama.address.reachable} passes, and roll back if none does"
         show_dry_run(*plan.changes, *(f"systemctl {command}" for command in plan.commands), check)
+        print(f"The sidecar would serve {_listen(ollama)}, and Ollama would be behind it on {upstream}.")
+        print(f"To make these changes: sudo {PROGRAM} install")
     else:
         _carry_out(plan, ollama.address, upstream)
         builds.remove_unused()
         print(f"\nThe sidecar serves {_listen(ollama)}, and Ollama is behind it on {upstream}.")
-        print(f"Settings: {CONFIG}")
-        print("Queue:    sudo ollama-sidecar top")
-        print("Log:      sudo journalctl -u ollama-sidecar -f")
+        _show_where_to_look(ollama.address)
     for note in notes:
         print(f"Note: {CONFIG} is kept as it is. {note}", file=sys.stderr)
+
+
+def _show_where_to_look(address: Address) -> None:
+    variable = load(CONFIG).admin.token_env
+    token = f"the value of {variable}" if variable else f"sudo cat {state_folder.SYSTEM_FOLDER / state_folder.TOKEN}"
+    print(f"Page:     http://{address.reachable}/sidecar/ (to see everybody, sign in with the admin token)")
+    print(f"Token:    {token}")
+    print("Queue:    sudo ollama-sidecar top")
+    print("Log:      sudo journalctl -u ollama-sidecar -f")
+    print(f"Settings: {CONFIG}")
 
 
 def _plan(ollama: Ollama, upstream: Address) -> Plan | None:
@@ -137,6 +148,8 @@ def disagreements(config: Path, ollama: Ollama, upstream: Address) -> Iterator[s
         yield f"The service does not use its addresses. For `check` and `--config` to agree, set {addresses}."
     if not (ollama.checks_host or settings.auth.keys or "*" in settings.server.allowed_hosts):
         yield 'Ollama accepted any host name; the sidecar refuses those not in server.allowedHosts. ["*"] accepts all.'
+    if settings.auth.needs_key and not paths.SERVICE_UNIT.exists():  # at an upgrade, this is no news
+        yield "It lists keys, so every caller needs one. To serve the others too, set auth.required to false."
     if ollama.slots and settings.queue.slots and settings.queue.slots < ollama.slots:
         yield f"Its queue.slots is {settings.queue.slots}, but OLLAMA_NUM_PARALLEL is {ollama.slots}."
 

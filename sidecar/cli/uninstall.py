@@ -12,8 +12,10 @@ from sidecar.service.state_folder import SYSTEM_FOLDER
 
 _DROP_INS = (paths.OLLAMA_DROP_IN, paths.OLLAMA_ADDRESS, paths.SERVICE_ADDRESSES, paths.SOCKET_ADDRESS)
 _UNITS = (paths.SERVICE_UNIT, paths.DRAIN_UNIT, paths.SOCKET_UNIT)
+_REAL_STATE_FOLDER = SYSTEM_FOLDER.parent / "private" / SYSTEM_FOLDER.name  # with DynamicUser=, the other is a link
 _WARNING = """\
-Warning: without the sidecar, base URLs with /k/KEY, /as/NAME or /background stop working.
+Warning: without the sidecar, Ollama asks nobody for a key.
+Base URLs with /k/KEY, /as/NAME or /background stop working.
 Take these prefixes out of your clients: Ollama logs each path, so it would write such a key to its journal."""
 
 
@@ -32,7 +34,8 @@ def run(arguments: Namespace) -> None:
         show_dry_run(*_spelled(*stops), *units, *_spelled("daemon-reload", *restarts), *program)
     else:
         _carry_out(stops, units, restarts, program)
-    print(f"{paths.CONFIG.parent} and {SYSTEM_FOLDER} are kept.")
+    print("The configuration and the history are kept, and a later install uses them. To delete them:")
+    print(f"    sudo rm -rf {paths.CONFIG.parent} {SYSTEM_FOLDER} {_REAL_STATE_FOLDER}")
     print(_WARNING, file=sys.stderr)
 
 

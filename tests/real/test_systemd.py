@@ -24,10 +24,16 @@ def installed(machine):
     return machine.ensure_installed()  # for a step that is run alone
 
 
+def test_a_first_command_under_sudo_leaves_the_clone_to_its_owner(machine):
+    machine.run(as_alice("sudo ./run --version"))
+    assert machine.run(f"find {CLONE} -user root") == ""
+
+
 def test_a_dry_run_changes_nothing(machine):
     plan = machine.run(DRY_RUN)
     assert "OLLAMA_HOST=127.0.0.1:11436" in plan
     assert "systemctl restart ollama.service" in plan
+    assert plan.endswith("sudo ./run install")
     assert machine.files() == machine.stock
 
 
@@ -45,7 +51,10 @@ def test_a_failed_install_is_rolled_back(machine):
 
 
 def test_install_puts_the_sidecar_on_ollamas_address(machine):
-    assert "sudo journalctl -u ollama-sidecar" in machine.run(INSTALL)
+    printed = machine.run(INSTALL)
+    assert "sudo journalctl -u ollama-sidecar" in printed
+    page, show_token = re.search(r"Page: +(\S+).*\nToken: +(.*)", printed).groups()
+    machine.run(f'{CURL} -H "Authorization: Bearer $({show_token})" {page}totals?days=1')
     assert machine.is_sidecar()
     assert not machine.is_sidecar("127.0.0.1:11436")
     assert machine.chat()["eval_count"] == 3
@@ -262,6 +271,7 @@ def test_install_moves_back_although_the_kept_file_has_keys_and_another_address(
     result = installed.attempt("rm -f /etc/default/ollama; ollama-sidecar install")
     assert result.returncode == 0
     assert "set server.listen to 127.0.0.1:11434" in result.stderr
+    assert "every caller needs one" not in result.stderr
     assert installed.get("/api/tags").returncode
     assert installed.get("/api/tags", options="-H 'x-api-key: erin-secret'").returncode == 0
 
@@ -288,3 +298,15 @@ def test_uninstall_restores_ollama_and_keeps_config_and_state(installed):
     assert installed.run("systemctl list-units --all --no-legend 'ollama-sidecar*'") == ""
     installed.run(f"test -s {CONFIG}; test -s /var/lib/ollama-sidecar/usage.sqlite3")
     assert "not installed" in installed.run(as_alice("sudo ./run uninstall"))
+
+
+def test_a_new_install_says_that_the_kept_file_requires_keys(machine):
+    machine.write(CONFIG, f"auth: {{keys: [{key_entry('erin')}]}}")
+    assert "every caller needs one" in machine.attempt(DRY_RUN).stderr
+
+
+def test_the_line_that_uninstall_prints_deletes_what_it_kept(installed):
+    printed = installed.run("ollama-sidecar uninstall 2>&1")
+    assert "asks nobody for a key" in printed
+    installed.run(re.search("sudo rm .*", printed)[0])
+    assert installed.run("find /etc /var/lib -name ollama-sidecar") == ""
