@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from math import inf
 
+from sidecar.protocol.routes import Kind
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.open_exchanges import OpenExchanges
 from sidecar.proxy.refusal import shutting_down
@@ -40,6 +41,15 @@ class Drain:
                 if exchange.submission:
                     self._tickets.follow_pauses(exchange, exchange.submission)
             await asyncio.sleep(POLL_SECONDS)
+
+    def keeps_back(self, exchange: Exchange) -> bool:
+        """Of those without a ticket. A pull or an answer from the cloud would hold up the drain, and then be cut."""
+        return self.has_begun and exchange.route.names_model and exchange.route.kind is not Kind.READS
+
+    async def set_aside(self, exchange: Exchange) -> None:
+        """It never returns: the exchange is handed over or refused."""
+        exchange.is_set_aside = True
+        await asyncio.Event().wait()
 
     def will_refuse(self, exchange: Exchange) -> bool:
         return exchange.is_set_aside and not self._hands_over

@@ -153,7 +153,10 @@ class Proxy:
             raise
 
     async def _pass_on(self, exchange: Exchange) -> web.StreamResponse:
-        """Whatever does not use this GPU has no ticket, and never waits."""
+        """Whatever does not use this GPU has no ticket, and waits only for a restart."""
+        if self.drain.keeps_back(exchange):
+            with self._bodies.without_slot(exchange):
+                await self.drain.set_aside(exchange)
         try:
             answer = await self._sender.pass_on(exchange)
             if exchange.info.only_unloads:

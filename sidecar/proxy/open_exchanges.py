@@ -120,7 +120,8 @@ class OpenExchanges:
 
 def is_arriving(exchange: Exchange) -> bool:
     """It has no ticket yet, and has not been passed on without one, as a request for the cloud is."""
-    return exchange.route.runs_model and not exchange.submission and exchange.awaiting in (None, Awaiting.UPLOAD)
+    is_placed = exchange.submission or exchange.is_set_aside
+    return exchange.route.runs_model and not is_placed and exchange.awaiting in (None, Awaiting.UPLOAD)
 
 
 def _cancelled() -> Refusal:

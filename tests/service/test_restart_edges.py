@@ -1,12 +1,17 @@
 """Restarts that find a connection in an unusual state."""
 
 import asyncio
+import signal
+
+import pytest
 
 from sidecar.simulation import answers
 from tests.service.test_restart import ONE_SLOT, manager, restart_while_blocked, texts
 from tests.support import raw
 from tests.support.manager import Manager
 from tests.support.process import chat
+from tests.support.upstream import answers as scripted
+from tests.support.upstream import streams
 
 __all__ = ["manager"]
 
@@ -106,3 +111,26 @@ async def test_a_request_that_begins_again_counts_once_against_a_quota(manager, 
     go.set()
     await manager.start(config)
     assert (await sent).status == 200
+
+
+@pytest.mark.parametrize(("stop_signal", "status"), [(signal.SIGINT, b"200"), (signal.SIGTERM, b"503")])
+@pytest.mark.parametrize(("path", "model"), [("/api/pull", "qwen3:32b"), ("/api/chat", "gpt-oss:120b-cloud")])
+async def test_a_pull_or_a_cloud_request_does_not_begin_in_a_drain(manager, ollama, path, model, stop_signal, status):
+    old, go = await manager.start("server: {drainTimeout: 5}"), ollama.block()
+    running = asyncio.create_task(manager.post(chat()))
+    await old.reaches(1, 0)
+    await manager.begin_to_stop(stop_signal)
+    ollama.always = streams(b'{"done":false}\n', then="hang")
+    request = raw.request(chat(model=model), path, Connection="close", Expect="100-continue")
+    reader, writer = await raw.send(manager, request[:-5])
+    assert b"100" in await reader.readuntil(b"\r\n\r\n")
+    writer.write(request[-5:])
+    assert (await manager.http.get("/sidecar/health")).status == 200
+    go.set()
+    await manager.stop()
+    assert len(ollama.seen) == 1
+    ollama.always = scripted(body=b"{}")
+    await manager.start()
+    assert (await rest_of(reader, writer)).split()[1] == status
+    assert len(ollama.seen) == 1 + (status == b"200")
+    await running

@@ -1,10 +1,11 @@
 """The old process's part: it leaves its clients with systemd."""
 
 import asyncio
-from operator import attrgetter
+from math import inf
 
 import structlog
 
+from sidecar.core.snapshot import Wait
 from sidecar.proxy.drain import POLL_SECONDS
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.handler import Proxy
@@ -36,7 +37,7 @@ async def wait_until_still(proxy: Proxy, connections: Connections) -> None:
 def hand_over(proxy: Proxy, connections: Connections) -> None:
     """It does not await, so no byte is read or written in between. Whoever is left over can still be refused."""
     waiting = [exchange for exchange in proxy.exchanges if _can_go(exchange)]
-    waiting.sort(key=attrgetter("submission.ticket"))
+    waiting.sort(key=lambda exchange: exchange.submission.ticket if exchange.submission else inf)
     clients = {exchange.http.protocol: _waiting_client(proxy, exchange) for exchange in waiting}
     clients |= {connection: _idle_client(connection) for connection in connections if connection.is_idle}
     try:
@@ -57,15 +58,15 @@ def _can_go(exchange: Exchange) -> bool:
     """Even one that runs, if it has outlasted the drain: it begins again."""
     transport = exchange.http.transport
     is_connected = transport is not None and not transport.is_closing() and not exchange.unsent_bytes
-    return is_connected and exchange.submission is not None and can_be_inherited(exchange)
+    return is_connected and (exchange.submission is not None or exchange.is_set_aside) and can_be_inherited(exchange)
 
 
 def _waiting_client(proxy: Proxy, exchange: Exchange) -> Client:
     """A request that was sent behind this one stays here. A close tells its client to send it again."""
     connection = exchange.http.protocol
-    assert exchange.submission
     assert isinstance(connection, Connection)
-    inheritance = inheritance_of(exchange, proxy.tickets.view(exchange.submission).wait)
+    wait = proxy.tickets.view(exchange.submission).wait if exchange.submission else Wait()
+    inheritance = inheritance_of(exchange, wait)
     request = as_sent(exchange, closes_connection=connection.has_next_request)
     return Client(exchange.http.get_extra_info("socket").fileno(), inheritance, request)
 
