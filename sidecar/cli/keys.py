@@ -83,6 +83,9 @@ def _add(path: Path, settings: Settings, arguments: Namespace) -> None:
         raise Failure(f"--group: no group is named {key.group}; add it to rateLimiting.groups in {path}", 2)
     _write(path, (*others, key))
     print(f"The key for {key.name}. It is stored nowhere, so pass it on now:\n\n  {secret}\n")
+    print("Clients send it as their API key. The ollama command takes it as OLLAMA_HOST=http://HOST:PORT/k/KEY.")
+    if not any(each.manage_models for each in (*others, key)):
+        print("Pulling and deleting models now needs a key that is added with --manage-models.")
     if namesakes:
         revoke = f"{PROGRAM_AS_RUN} keys revoke {shlex.quote(key.name)} --keep-newest"
         print(f"The older key of that name goes on working until `{revoke}`.")

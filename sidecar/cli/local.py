@@ -88,6 +88,14 @@ def folders() -> list[Path]:
     )
 
 
+def is_served(folder: Path) -> bool:
+    """Whether a sidecar answers at the address that is noted in the folder."""
+    with suppress(Failure, PermissionError):
+        address = _read(folder / state_folder.ADDRESS)
+        return bool(address) and Service(address, "").ask("GET", urls.HEALTH)[0] == 200
+    return False
+
+
 def not_readable(folder: Path) -> Failure:
     return Failure(f"{folder} is not readable by you; run it with sudo")
 

@@ -8,6 +8,7 @@ from datetime import date, datetime, time, timedelta
 from pathlib import Path
 
 from sidecar.cli import Failure, local
+from sidecar.cli.installer import paths
 from sidecar.service import state_folder
 from sidecar.service.usage.file import UsageFile
 
@@ -16,7 +17,7 @@ _MOMENT = re.compile(r"(?:(?P<day>\S+?)[ T]+(?:at +)?)?(?P<time>\d{1,2}:\d\d\S*)
 
 
 def find() -> Path:
-    for folder in local.folders():
+    for folder in _folders():
         try:
             (folder / state_folder.USAGE).stat()
         except PermissionError:
@@ -25,6 +26,13 @@ def find() -> Path:
             continue
         return folder / state_folder.USAGE
     raise Failure(f"there is no {state_folder.USAGE} in {' or '.join(map(str, local.folders()))}; `serve` makes it")
+
+
+def _folders() -> list[Path]:
+    """What a trial with `serve` has left behind must not pass for the service's history."""
+    folders = local.folders()
+    prefers_service = paths.SERVICE_UNIT.exists() and not local.is_served(folders[0])
+    return folders[::-1] if prefers_service else folders
 
 
 @contextmanager

@@ -18,6 +18,11 @@ class Rights(NamedTuple):
     def allows(self, model: str) -> bool:
         return all(any(model_matches(pattern, model) for pattern in patterns) for patterns in self.model_lists)
 
+    def can_meet(self, rule: str) -> bool:
+        """A limit on a model that it may not use would only give away the model's name."""
+        kind, _, name = rule.partition(":")
+        return kind != "model" or self.allows(name)
+
     def least(self, other: "Rights") -> "Rights":
         return Rights(
             max(self.priority, other.priority),

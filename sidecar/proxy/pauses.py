@@ -18,6 +18,9 @@ class Selection(Struct, frozen=True):
     def has_name(self, name: str) -> bool:
         return matches(self.text, name) if self.is_pattern else self.text == name
 
+    def covers(self, other: "Selection") -> bool:
+        return self.has_name(other.text) if self.is_pattern else self == other
+
     def has(self, caller: Caller) -> bool:
         return any(map(self.has_name, caller.names))
 

@@ -37,7 +37,7 @@ from sidecar.service.connections import Connections
 from sidecar.service.gc_tuning import GcTuning
 from sidecar.service.handover.giving import hand_over, wait_until_still
 from sidecar.service.handover.taking import take_over
-from sidecar.service.listener import BACKLOG
+from sidecar.service.listener import BACKLOG, address_of
 from sidecar.service.log.request_line import log_request
 from sidecar.service.page.routes import Page
 from sidecar.service.recorder import Recorder
@@ -104,7 +104,7 @@ class Server:
             connections = Connections(runner.server, lambda: self._proxy.settings.server.max_connections)
             await take_over(self._proxy, connections)
             servers = [await loop.create_server(connections.accept, sock=sock, backlog=BACKLOG) for sock in sockets]
-            address = Address(*servers[0].sockets[0].getsockname()[:2])
+            address = address_of(sockets[0])
             self._announce(address)
             repair = partial(state_repair.keep_filled, self._folder, self._stored_token, str(address.reachable))
             tasks.append(group.create_task(keep_running(repair)))

@@ -79,3 +79,11 @@ async def test_the_pause_of_a_caller_named_with_a_star_is_not_taken_for_everybod
     assert "Paused: *, until resumed" in (await command("status", env=sidecar.env))[1]
     assert "1 still running" in (await command("pause", "--all", env=sidecar.env))[1]
     running.cancel()
+
+
+async def test_resuming_a_caller_named_with_a_star_leaves_everybody_paused(start):
+    sidecar = await start()
+    for query in ("caller=*", "caller=*&exact"):
+        await sidecar.http.put(f"/api/v1/admin/pauses?{query}", headers=sidecar.admin)
+    await sidecar.http.delete("/api/v1/admin/pauses?caller=*&exact", headers=sidecar.admin)
+    assert [(pause["caller"], pause["isPattern"]) for pause in (await sidecar.status())["pauses"]] == [("*", True)]

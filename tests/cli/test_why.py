@@ -4,6 +4,8 @@ from datetime import date, datetime, timedelta
 import pytest
 
 from sidecar.cli import Failure, recorded
+from sidecar.cli.installer import paths
+from sidecar.service import state_folder
 from sidecar.service.usage.events import Event, Kind
 from tests.support.history import entry, write
 from tests.support.process import chat, command, until, user
@@ -111,3 +113,19 @@ async def test_a_request_is_in_the_queue_until_it_goes_to_another_server(why, tm
 async def test_one_callers_many_requests_are_not_counted_as_callers(why, tmp_path):
     write(tmp_path / "usage.sqlite3", [entry(THREE + 3590 + index, 0, 30, "batch") for index in range(8)])
     assert "and so on for 4 more. Nobody" in (await why("--at", "yesterday", "16:00"))[1]
+
+
+async def test_the_history_of_a_trial_does_not_pass_for_the_installed_services(start, tmp_path, monkeypatch):
+    trial, own, system = await start(), tmp_path / "own", tmp_path / "system"
+    for folder in (own, system):
+        folder.mkdir()
+        write(folder / "usage.sqlite3", [entry(THREE, 0, 1)])
+    monkeypatch.delenv("STATE_DIRECTORY", raising=False)
+    monkeypatch.setattr(state_folder, "folder", lambda: own)
+    monkeypatch.setattr(state_folder, "SYSTEM_FOLDER", system)
+    monkeypatch.setattr(paths, "SERVICE_UNIT", tmp_path / "unit")
+    assert recorded.find().parent == own
+    paths.SERVICE_UNIT.touch()
+    assert recorded.find().parent == system
+    (own / "address").write_text(trial.url.removeprefix("http://"))
+    assert recorded.find().parent == own

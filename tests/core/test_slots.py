@@ -64,3 +64,16 @@ async def test_a_fixed_number_is_only_a_ceiling_for_a_model_that_runs_one_at_a_t
     await asyncio.sleep(10.5)
     assert (await world.ask("chat", 5)).wait < 1.01
     await flood
+
+
+@pytest.mark.parametrize("api", ["native", "blind"])
+@virtual
+async def test_a_request_that_finds_an_unknown_slot_and_answers_in_one_piece_is_charged(api):
+    world = World(Profile(load_seconds=0, parallel=2), api=api)
+    await world.ask("first", stream=False)
+    long = world.send("long", 700, stream=False)
+    await asyncio.sleep(1)
+    short = await world.ask("short", 70, stream=False)
+    await long
+    assert short.wait < 0.1
+    assert 0.45 < short.ticket.gpu_seconds / short.own_seconds < 1.05

@@ -1,12 +1,16 @@
 """The queue as the page lists it."""
 
+import asyncio
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
-from sidecar.service.admin import urls
+from sidecar.service.admin import queue_view, urls
 from sidecar.service.admin.queue_view import Place
 from sidecar.service.page.board import draw_board
+from sidecar.simulation.engine import Profile
 from tests.support.process import user
+from tests.support.virtual import virtual
+from tests.support.world import World
 
 
 async def board_of(positions, running):
@@ -44,3 +48,15 @@ async def test_a_visitors_rows_and_the_rest_add_up_to_the_depth(start, ollama):
     assert view["depth"] == 5
     for task in sent:
         task.cancel()
+
+
+@virtual
+async def test_places_count_from_one_while_an_older_order_is_used_again(monkeypatch):
+    monkeypatch.setattr(queue_view, "REUSE_SECONDS", 100)
+    monkeypatch.setattr(asyncio, "to_thread", AsyncMock(side_effect=lambda work, *arguments: work(*arguments)))
+    world = World(Profile(load_seconds=0), queue={"slots": 1})
+    batch, view = world.flood("batch", 6), queue_view.QueueView(world.driver)
+    for expected in ([1, 2, 3, 4, 5], [1, 2, 3, 4]):
+        await asyncio.sleep(0.7)
+        assert [place.position async for place in view.places(range(1, 7))] == expected
+    await batch

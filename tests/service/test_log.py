@@ -98,6 +98,8 @@ async def test_the_log_tells_a_wait_behind_own_requests_from_one_behind_other_ca
     assert alice["wait_others_ms"] >= 290
     assert alice["wait_own_requests_ms"] + alice["wait_others_ms"] == alice["wait_ms"]
     assert re.search(r"waited .* \(own requests .*, other callers .*\)", sentence(alice))
+    assert "normal" not in sentence(alice)
+    assert "/api/chat, background, " in sentence(alice | {"priority": "background"})
     assert await sidecar.metric("sidecar_wait_cause_seconds_total", cause="own_requests") >= 0.29
 
 

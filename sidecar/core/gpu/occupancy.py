@@ -123,7 +123,10 @@ class Gpu:
             attempt.started = latest_start
             attempt.includes_others_work = True
         if attempt.includes_others_work:
-            attempt.seconds = min(attempt.seconds, self._costs.own_seconds(attempt, usage))
+            own_seconds = min(attempt.duration, self._costs.own_seconds(attempt, usage))
+            attempt.seconds = min(attempt.seconds, own_seconds)
+            if attempt.was_spare and attempt.started == attempt.sent:  # it had a slot before the clocks knew of that
+                attempt.seconds = max(attempt.seconds, own_seconds / self.slot_count(weights))
         load_seconds = self._costs.learn(attempt, usage, self.slot_count(weights))
         if attempt.load or attempt.awaited_load:
             self._set_load_apart(attempt, usage, load_seconds)

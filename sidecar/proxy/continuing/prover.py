@@ -116,7 +116,7 @@ class Prover:
     async def _check_template(self, opener: str, prefill: str, thinks: bool) -> None:
         for history in self._histories:
             if not await self._is_open(history, opener, prefill, thinks):
-                raise Disproved("its template does not leave a last assistant message open as it is")
+                raise Disproved("its chat template cannot go on with an answer that has begun")
             with_system = history | {"messages": [*history["messages"], _LAST_SYSTEM]}
             try:
                 self._is_open_after_system &= await self._is_open(with_system, opener, prefill, thinks)

@@ -47,7 +47,7 @@ class Endpoints:
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.get("/sidecar/health", self._health),
+            web.get(urls.HEALTH, self._health),
             web.get("/sidecar/ready", self._ready),
             web.get("/sidecar/queue", self._queue),
             web.get(f"/{{prefix:{prefixes.AFTER_FIRST_SLASH}}}/sidecar/queue", self._queue),

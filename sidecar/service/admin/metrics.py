@@ -18,7 +18,7 @@ from sidecar.proxy.upstream.health import Health
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MOST_VALUES = 200
-_MODEL_LOAD = "model_load"
+_CAUSES = (*Wait._fields, "model_load")
 _SECONDS = (0.01, 0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 900, 3600)
 _RATIOS = (0.05, 0.1, 0.2, 0.3, 0.5, 1, 2)
 
@@ -63,7 +63,7 @@ class RequestMetrics:
             registry=registry,
         )
         # Prometheus sees no increase in a series' first value. So each that can be foreseen begins at 0.
-        for cause in (*Wait._fields, _MODEL_LOAD):
+        for cause in _CAUSES:
             self._waits(cause)
         for priority in Priority:
             self._wait(priority.name.lower())
@@ -91,24 +91,25 @@ class RequestMetrics:
         ticket = queue.ticket
         waited = ticket.wait.total
         self._wait(queue.priority).observe(waited)
-        if waited or ticket.load_seconds:
-            for cause, seconds in zip(ticket.wait._fields, ticket.wait, strict=True):
+        for cause, seconds in zip(_CAUSES, (*ticket.wait, ticket.load_seconds), strict=True):
+            if seconds:
                 self._waits(cause).inc(seconds)
-            self._waits(_MODEL_LOAD).inc(ticket.load_seconds)
         if waited > 1 and ticket.forecast is not None:
             self._forecast_error.observe(abs(ticket.forecast - waited) / waited)
 
     def _add_setbacks(self, queue: QueueRecord, model: str) -> None:
-        """Zeros too, so that a model has these series from its first request on."""
-        self._wasted(model).inc(queue.ticket.wasted_seconds)
-        for event, count in (
-            ("reload", queue.ticket.evicted),
-            ("retry", queue.retries),
-            ("interruption", queue.ticket.interruptions),
-            ("continuation", queue.ticket.was_continued),
-            ("fallback", queue.fallback_from is not None),
+        """Looking a series up makes it, so a model has these from its first request on."""
+        ticket = queue.ticket
+        for series, amount in (
+            (self._wasted(model), ticket.wasted_seconds),
+            (self._events(model, "reload"), ticket.evicted),
+            (self._events(model, "retry"), queue.retries),
+            (self._events(model, "interruption"), ticket.interruptions),
+            (self._events(model, "continuation"), ticket.was_continued),
+            (self._events(model, "fallback"), queue.fallback_from is not None),
         ):
-            self._events(model, event).inc(count)
+            if amount:
+                series.inc(amount)
 
 
 class Gauge(NamedTuple):

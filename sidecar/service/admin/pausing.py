@@ -52,7 +52,7 @@ class Pausing:
 
     async def resume(self, selection: Selection) -> Json:
         """Ends the pauses that it names. It also says which others go on holding a caller of that name."""
-        ended = [paused for paused, _ in self._pauses if selection.has_name(paused.text)]
+        ended = [paused for paused, _ in self._pauses if selection.covers(paused)]
         await self._proxy.exchanges.resume(ended)
         await self._store()
         names = (selection.text, selection.text.partition("/")[0])  # the second may be its key's

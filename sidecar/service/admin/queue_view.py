@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Collection
 from heapq import merge
+from itertools import takewhile
 from math import inf
 from operator import itemgetter
 from typing import NamedTuple
@@ -41,14 +42,16 @@ class QueueView:
         await asyncio.sleep(0)  # the sorting below must not add to the end of that
         in_order = sorted((ticket for ticket in tickets if ticket in places), key=places.__getitem__)
         others = [ticket for ticket in tickets if ticket not in places]  # held by a limit, or newer than the order
-        last_position = len(places)
+        gone = len(list(takewhile(lambda ticket: not self._views.is_waiting(ticket), places)))  # since the order
+        last_position = len(places) - gone
         async for ticket in in_slices(in_order + others):
             obstacle = self._views.obstacle(ticket)
             if not obstacle:
                 continue
             if ticket in places:
                 position, starts = places[ticket]
-                yield Place(ticket, position, max(0.0, starts - self._clock()) if starts < inf else None, obstacle)
+                seconds = max(0.0, starts - self._clock()) if starts < inf else None
+                yield Place(ticket, max(1, position - gone), seconds, obstacle)
             else:
                 last_position += 1
                 yield Place(ticket, last_position, self._views.forecast(ticket, self._clock()), obstacle)

@@ -95,13 +95,14 @@ class Status:
         model = parse_model(asker.http.query.get("model", "")).name or self.busiest_model()
         kind = own[max(own)].exchange.info.kind if own else 0  # that of its latest request
         snapshot = self._views.snapshot(self._clock())
+        accounts = self._tickets.quotas_of(asker.caller)
         return {
             "depth": snapshot.waiting,
             "running": snapshot.running,
             "estimatedWaitMs": ms(self._tickets.forecast_for(asker, model, kind)),
             "paused": self._tickets.pauses.holds(asker.caller),
             "requests": running + waiting,
-            "quotas": await self.quotas(self._tickets.quotas_of(asker.caller)),
+            "quotas": await self.quotas(account for account in accounts if asker.caller.rights.can_meet(account.rule)),
         }
 
     def _resumable(self, model: str) -> Json:

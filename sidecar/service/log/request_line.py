@@ -111,6 +111,8 @@ def _add_run(fields: Json, queue: QueueRecord) -> None:
 def sentence(fields: Mapping[str, Any]) -> str:
     route = fields.get("path") or fields["route"]
     parts = [f"{fields['status']} {fields['caller']} {fields.get('model') or fields['method']} {route}"]
+    if fields.get("priority", "normal") != "normal":
+        parts.append(fields["priority"])
     if fields["outcome"] != Outcome.OK:
         parts.append(fields["outcome"].replace("_", " "))
     if "prompt_tokens" in fields:

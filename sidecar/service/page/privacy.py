@@ -43,15 +43,11 @@ class Privacy:
         return callers if self._shows_names else []
 
     def quotas(self, quotas: list[Json]) -> list[Json]:
-        return [quota for quota in quotas if self._can_meet(quota["rule"])]
+        return [quota for quota in quotas if self._rights.can_meet(quota["rule"])]
 
     def model(self, name: str) -> str | None:
         """Only one that the visitor may use. The name of one that does not exist is a caller's own text."""
         return name if self._catalog.exists(name) and self._rights.allows(name) else None
-
-    def _can_meet(self, rule: str) -> bool:
-        kind, _, name = rule.partition(":")
-        return kind != "model" or self._rights.allows(name)
 
 
 def _only(fields: Json, names: tuple[str, ...]) -> Json:

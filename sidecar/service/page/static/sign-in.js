@@ -10,6 +10,7 @@ export const signIn = () =>
     verb: "Sign in",
     content: [
       h("p", "A key shows its own requests. The admin token shows everything. This tab alone remembers it."),
+      h("p", "Under systemd, this prints the token: ", h("code", "sudo cat /var/lib/ollama-sidecar/admin-token")),
       h(
         "label.field",
         "Key or admin token",
