@@ -113,7 +113,7 @@ class Scheduler:
         has_paid = ticket.has_paid_for(target)
         self._lifecycle.change_target(ticket, target, now)
         # Here its budgets are checked again before it starts. For another server that has to be done now.
-        if target.runner and has_paid:
+        if target.runner and (has_paid or ticket.has_delivered):
             self._lifecycle.enter(ticket, now)
         else:
             self._bill_anew(ticket, now)

@@ -119,6 +119,10 @@ class Views:
         """Here, or as a spare inside the upstream."""
         return self.state(id) in WAITING
 
+    def awaits_other_model(self, id: TicketId) -> bool:
+        """It was sent, but Ollama may be putting its load off until a model that is at work has gone."""
+        return self._gpu.awaits_other_model(self._tickets[id]) if id in self._tickets else False
+
     def is_surely_waiting(self, id: TicketId) -> bool:
         return self.is_waiting(id) and not self._gpu.may_be_running(self._tickets[id])
 

@@ -55,6 +55,7 @@ class Submission(Struct, eq=False):
     plan: Plan
     options: Options  # that the plan's model has to be loaded with
     answered_at: float | None = None  # when the last attempt's answer began, unless it came in one piece
+    context: int = 0  # of its model at that time, since a model that has crashed is no longer listed
     is_pausable: bool = False  # as far as was last seen
     receipt: Receipt | None = None
 

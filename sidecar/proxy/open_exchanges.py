@@ -8,10 +8,9 @@ from math import inf
 import structlog
 
 from sidecar.config.settings import Settings
-from sidecar.proxy.caller import revoked_key
 from sidecar.proxy.chores import event_or_timeout, in_slices
 from sidecar.proxy.exchange import Awaiting, Exchange
-from sidecar.proxy.inbound.model_access import forbidden_model
+from sidecar.proxy.inbound.model_access import no_longer_allowed
 from sidecar.proxy.pauses import EVERYBODY, Selection
 from sidecar.proxy.refusal import Outcome, Refusal
 from sidecar.proxy.scheduler_driver import SchedulerDriver
@@ -92,9 +91,8 @@ class OpenExchanges:
             old_rights = exchange.caller.rights
             exchange.caller = exchange.caller.under(settings)
             self._refuse_if_no_longer_allowed(exchange)
-            submission = exchange.submission
-            if submission and (exchange.caller.rights != old_rights or self._tickets.is_held_by_limit(submission)):
-                self._tickets.revise(exchange, submission)
+            if exchange.submission:
+                self._tickets.revise(exchange, exchange.submission, exchange.caller.rights != old_rights)
 
     async def follow_pauses(self, newest_first: bool) -> None:
         """In whichever order lets none start out of turn: the newest are the first to be held, and the last let go."""
@@ -105,8 +103,7 @@ class OpenExchanges:
 
     def _refuse_if_no_longer_allowed(self, exchange: Exchange) -> None:
         if is_arriving(exchange) or self._is_waiting(exchange):
-            is_revoked = exchange.caller.is_revoked(exchange.settings.auth)
-            refusal = revoked_key(exchange.http.headers) if is_revoked else forbidden_model(exchange)
+            refusal = no_longer_allowed(exchange)
             if refusal:
                 exchange.abort.throw(refusal)
 

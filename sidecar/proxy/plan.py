@@ -51,6 +51,7 @@ class Plan:
         self.retries = 0  # in all
         self.note: str | None = None  # for the log: why the fallback did not answer
         self._unused_fallback = fallback
+        self._is_past_fallback = False
         self._may_return = False  # from the fallback to the model that was asked for
         self._retries_here = 0
         self._drops_here = 0
@@ -70,14 +71,15 @@ class Plan:
             return None
         return FallbackOffer(inf if fallback.after_wait is None else fallback.after_wait, _server_of(fallback))
 
-    def keep_to(self, rights: Rights) -> None:
-        """Drops a fallback that the caller may not use."""
-        if self._unused_fallback and not rights.allows(parse_model(self._unused_fallback.to).full):
-            self._unused_fallback = None
+    def replace_fallback(self, fallback: Fallback | None) -> None:
+        """After a reload. It gives no second chance to a request that has had its one."""
+        if not self._is_past_fallback:
+            self._unused_fallback = fallback
 
     def commit(self) -> None:
-        """The model has begun its answer, so no other may take over."""
+        """No other model may take over from now on, as when this one has begun its answer."""
         self._unused_fallback = None
+        self._is_past_fallback = True
         self._may_return = False
 
     def after_answer(self, attempt: Attempt, settings: Settings) -> Retry | None:
@@ -110,7 +112,9 @@ class Plan:
             return self._fall_back() if has_grounds else None
         if refusal.denial.by_own_limit:
             return None
-        return self._fall_back(may_return=refusal.denial.reason is DenialReason.FALLBACK_DUE)
+        if refusal.denial.reason is DenialReason.FALLBACK_DUE:
+            return self._fall_back(may_return=True) or Retry()  # a reload may have taken the fallback away
+        return self._fall_back()
 
     def _after_break(self, attempt: Attempt, refusal: Refusal, settings: Settings) -> Retry | None:
         if isinstance(refusal, Unreachable) or (attempt.began_in_outage and not attempt.is_relayed):
@@ -135,7 +139,7 @@ class Plan:
         fallback = self._unused_fallback
         if not fallback:
             return None
-        self._unused_fallback = None
+        self.commit()
         self._may_return = may_return
         is_ollama = not _is_service(fallback)
         return self._move_to((is_ollama and parse_model(fallback.to).name) or fallback.to, fallback)
@@ -154,13 +158,13 @@ class Plan:
         return Retry()
 
 
-def fallback_for(route: Route, info: RequestInfo, settings: Settings) -> Fallback | None:
+def fallback_for(route: Route, info: RequestInfo, settings: Settings, rights: Rights) -> Fallback | None:
     """Embeddings have none: another model's vectors would silently spoil an index."""
     if route.kind is not Kind.GENERATES or not info.is_plain or info.only_loads:
         return None
     for fallback in settings.fallbacks:
         if fallback.model == info.model and (route.portable or not _is_service(fallback)):
-            return fallback
+            return fallback if rights.allows(parse_model(fallback.to).full) else None
     return None
 
 

@@ -6,17 +6,17 @@ from math import inf
 from msgspec.structs import replace
 
 from sidecar.config.rules import Rulebook, policy_for
-from sidecar.config.settings import Settings
+from sidecar.config.settings import Fallback, Settings
 from sidecar.core.policy import Account
 from sidecar.core.request import Request, Target, Usage
 from sidecar.core.snapshot import Seniority, State, TicketView
 from sidecar.protocol.peek import Options
 from sidecar.protocol.routes import Kind
 from sidecar.proxy.abandoned_places import AbandonedPlaces
-from sidecar.proxy.caller import Caller, revoked_key
+from sidecar.proxy.caller import Caller
 from sidecar.proxy.exchange import Exchange, Receipt, Submission
 from sidecar.proxy.inbound.guards import Guards
-from sidecar.proxy.inbound.model_access import forbidden_model
+from sidecar.proxy.inbound.model_access import no_longer_allowed
 from sidecar.proxy.pauses import Pauses
 from sidecar.proxy.placing import request_for, target_for
 from sidecar.proxy.plan import Plan, Retry, fallback_for
@@ -53,11 +53,7 @@ class Tickets:
             scheduler.configure(policy_for(settings), now)
 
     async def submit(self, exchange: Exchange) -> Submission:
-        fallback = fallback_for(exchange.route, exchange.info, exchange.settings)
-        if fallback and has_fallen_back(exchange.http.headers):  # at another sidecar
-            fallback = None
-        plan = Plan(exchange.info.model, fallback)
-        plan.keep_to(exchange.caller.rights)
+        plan = Plan(exchange.info.model, _fallback(exchange))
         request = _request(exchange)
         target = self._target(exchange, plan, exchange.info.options)
         if self._reserve_quotas and target.quotas:
@@ -73,9 +69,7 @@ class Tickets:
     async def wait_for_start(self, exchange: Exchange, submission: Submission) -> None:
         """Raises Denied if the ticket will not run. Until `stop_recalls`, Recalled may be thrown into the exchange."""
         exchange.expect(None)
-        if exchange.caller.is_revoked(exchange.settings.auth):
-            raise revoked_key(exchange.http.headers)
-        refusal = None if self._views.has_begun(submission.ticket) else forbidden_model(exchange)
+        refusal = None if self._views.has_begun(submission.ticket) else no_longer_allowed(exchange)
         if refusal:
             raise refusal
         while True:
@@ -121,6 +115,7 @@ class Tickets:
     def answered(self, submission: Submission) -> None:
         with self._driver.tell() as (scheduler, now):
             submission.answered_at = now
+            submission.context = self.context(submission)
             scheduler.answered(submission.ticket, now)
 
     def free_slot(self, submission: Submission) -> None:
@@ -145,9 +140,11 @@ class Tickets:
             view = scheduler.release(submission.ticket, usage, now)
             submission.receipt = Receipt(view, usage, runner, self._views.upstream_stops_reading())
 
-    def revise(self, exchange: Exchange, submission: Submission) -> None:
+    def revise(self, exchange: Exchange, submission: Submission, has_new_rights: bool) -> None:
         """A ticket that has yet to run gets what the exchange's new settings say."""
-        submission.plan.keep_to(exchange.caller.rights)
+        submission.plan.replace_fallback(_fallback(exchange))
+        if not has_new_rights and self._views.state(submission.ticket) not in (State.HELD, State.IN_DEBT):
+            return
         if not self._views.is_waiting(submission.ticket) or self._views.has_begun(submission.ticket):
             return
         caller = exchange.caller
@@ -189,9 +186,6 @@ class Tickets:
             return not info.only_unloads and (not is_loaded or self.pauses.holds(exchange.caller))
         return not info.is_cloud and not (info.is_plain and self._catalog.is_remote(info.model))
 
-    def is_held_by_limit(self, submission: Submission) -> bool:
-        return self._views.state(submission.ticket) in (State.HELD, State.IN_DEBT)
-
     def view(self, submission: Submission) -> TicketView:
         return (
             submission.receipt.ticket
@@ -200,7 +194,7 @@ class Tickets:
         )
 
     def context(self, submission: Submission) -> int:
-        return self._views.context(submission.ticket)
+        return self._views.context(submission.ticket) or submission.context
 
     def forecast(self, submission: Submission) -> float | None:
         return self._views.forecast(submission.ticket, self._driver.clock())
@@ -242,6 +236,11 @@ class Tickets:
         context = self.context(submission) or int(dict(submission.options).get("num_ctx", 0))
         may_be_batch = exchange.route.kind is Kind.EMBEDS and exchange.route.prompt != ("prompt",)
         return min(guess, context) if context and not may_be_batch else guess
+
+
+def _fallback(exchange: Exchange) -> Fallback | None:
+    fallback = fallback_for(exchange.route, exchange.info, exchange.settings, exchange.caller.rights)
+    return None if fallback and has_fallen_back(exchange.http.headers) else fallback  # at another sidecar
 
 
 def _request(exchange: Exchange) -> Request:

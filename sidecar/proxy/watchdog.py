@@ -49,7 +49,7 @@ class Watchdog:
             self._sweep(self._clock())
 
     def _sweep(self, now: float) -> None:
-        watched = [exchange for exchange in self._exchanges if exchange.awaiting and not self._is_spare(exchange)]
+        watched = [exchange for exchange in self._exchanges if exchange.awaiting and not self._waits(exchange)]
         self._stalls = {exchange: self._stalls.get(exchange) or _Stalls() for exchange in watched}
         for exchange, stalls in self._stalls.items():
             refusal = (
@@ -60,9 +60,12 @@ class Watchdog:
             if refusal:
                 exchange.abort.throw(refusal)
 
-    def _is_spare(self, exchange: Exchange) -> bool:
-        """Its silence is its wait."""
-        return exchange.submission is not None and self._views.is_waiting(exchange.submission.ticket)
+    def _waits(self, exchange: Exchange) -> bool:
+        """Inside the upstream, so its silence is its wait."""
+        if not exchange.submission:
+            return False
+        ticket = exchange.submission.ticket
+        return self._views.is_waiting(ticket) or self._views.awaits_other_model(ticket)
 
     def _ran_too_long(self, exchange: Exchange, now: float) -> Refusal | None:
         longest = exchange.settings.queue.max_run

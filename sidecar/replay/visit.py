@@ -66,8 +66,7 @@ class Visits:
             only_loads=entry.max_tokens == 0,
             unloads=bool(entry.unloads),
         )
-        plan = Plan(info.model, fallback_for(_route(entry.route), info, self._settings))
-        plan.keep_to(caller.rights)
+        plan = Plan(info.model, fallback_for(_route(entry.route), info, self._settings, caller.rights))
         return Visit(call, caller, request_for(caller, info, entry.body_bytes), plan)
 
     def _find_caller(self, identity: _Identity) -> Caller:

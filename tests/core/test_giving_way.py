@@ -24,11 +24,11 @@ async def world_with_agent(profile=None, **sections):
     return world
 
 
-async def chat_behind(world, job=None, after=5.0, chat=None):
+async def chat_behind(world, job=None, after=5.0, chat=None, caller="agent", times_before=4):
     job = {"tokens": LONG} | (job or {})
-    for _ in range(4):
-        await world.ask("agent", **job)
-    running = world.send("agent", **job)
+    for _ in range(times_before):
+        await world.ask(caller, **job)
+    running = world.send(caller, **job)
     await asyncio.sleep(after)
     asked = await world.ask("chat", 5, **(chat or {}))
     return asked.first_token - asked.arrived, await running
@@ -47,6 +47,30 @@ async def test_an_agents_stream_is_paused_for_a_chat_and_goes_on(api, chat, queu
     assert job.record.queue.usage.output_tokens == LONG
     assert job.ticket.gpu_seconds == pytest.approx(30, abs=0.2)
     assert job.ticket.wasted_seconds < 0.5
+
+
+@virtual
+async def test_an_agent_that_alternates_two_kinds_of_request_gives_way_too():
+    world = await world_with_agent()
+    for _ in range(5):
+        await world.ask("agent", LONG)
+        await world.ask("agent", LONG, think=False)
+    wait, job = await chat_behind(world, times_before=0)
+    assert wait < 0.3
+    assert job.ticket.interruptions == 1
+
+
+@virtual
+async def test_a_person_whose_program_asks_a_question_of_its_own_first_is_still_a_person():
+    world = await world_with_agent()
+    for _ in range(6):
+        await world.ask("alice", 10, stream=False)
+        await world.ask("alice", LONG)
+        await world.ask("alice", 10, stream=False)
+        await asyncio.sleep(30)
+    await world.ask("alice", 10, stream=False)
+    _, job = await chat_behind(world, caller="alice", times_before=0)
+    assert job.ticket.interruptions == 0
 
 
 @virtual

@@ -34,7 +34,7 @@ BACKGROUND, INTERACTIVE = "background", "interactive"
 PRIORITIES = (INTERACTIVE, "normal", BACKGROUND)
 CONTEXTS = (4096, 8192, 16384, 32768)
 # A priority and a weight come with a key. All keys have one name, so that the user alone says who is calling.
-_KEYS = [
+KEYS = [
     {"name": "team", "sha256": digest(f"{priority}{weight}"), "priority": priority, "weight": weight}
     for priority in PRIORITIES
     for weight in (1, 3)
@@ -44,7 +44,7 @@ _KEYS = [
 def settings_with(queue=None, **sections):
     """Settings from the configuration file's sections. The guard against runaway loops is off unless limits are set."""
     defaults = {
-        "auth": {"keys": [key | {"forwardsUsers": True, "manageModels": True} for key in _KEYS]},
+        "auth": {"keys": [key | {"forwardsUsers": True, "manageModels": True} for key in KEYS]},
         "rateLimiting": {"enabled": False},
         "queue": {"keepAliveAfter": None} | (queue or {}),
     }
@@ -107,6 +107,7 @@ class Gpu(SimulatedOllama):
             # Only Ollama's own API can ask for a context. The others need a variant of the model.
             self.models |= {f"{model}:{size}": Modelfile(f"{model}:latest", size) for size in CONTEXTS}
         self.fail = lambda job: None  # may return a status to answer with, or "drop"
+        self.own_answers = {}  # by path: what makes the response
         self.inside = self.most_inside = 0
         self._world, self._host = world, host
         self._server = web.Server(self.handle, handler_cancellation=True, access_log=None, request_factory=_request)
@@ -121,6 +122,10 @@ class Gpu(SimulatedOllama):
         for connection in self._server.connections:
             if connection.transport:
                 connection.transport.abort()
+
+    async def handle(self, request):
+        own = self.own_answers.get(request.path)
+        return own() if own else await super().handle(request)
 
     def job_for(self, route, body):
         job = super().job_for(route, body)

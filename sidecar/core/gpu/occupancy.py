@@ -184,6 +184,13 @@ class Gpu:
         """Whether it is a spare that may have found a slot without showing it."""
         return ticket.state is State.SENT_AHEAD and not self.is_full(ticket.entry.runner.weights)
 
+    def awaits_other_model(self, ticket: Ticket) -> bool:
+        pending = self.residency.pending
+        is_unanswered = ticket.attempt is not None and ticket.attempt.answered is None
+        if not pending or not is_unanswered or pending.runner != ticket.entry.runner:
+            return False
+        return any(attempt.runner != pending.runner for attempt in self.attempts())
+
     def progress(self, attempt: Attempt, now: float) -> float:
         """How far an attempt has come, in the same seconds as its `expected_seconds`."""
         return 0.0 if attempt.is_spare else (now - attempt.started) / self.slot_count(attempt.runner.weights)

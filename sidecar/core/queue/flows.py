@@ -10,6 +10,7 @@ from sidecar.core.ticket import Entry, Ticket
 MOST_KINDS = 8
 READING_SECONDS = 8.0  # whoever comes back later than this may well be a person, however long the answer was
 QUICK_REPLIES = 2  # that a person may send after a longer pause, and still be light
+STRAIGHT_BACK = 1.0  # seconds, within which only a program follows an answer with a request
 
 
 class KindQueue:
@@ -28,14 +29,14 @@ class KindQueue:
         self.rest = 0.0  # what was to spare of its pauses
         self.last_cost = 0.0
         self.joined = 0
-        self.busy_run = 0  # of its last requests, those in a row that were not light
+        self.busy_run = 0  # of its last requests, those in a row that came as a machine's do
         self.served = 0  # since the last arrival
         self.refills = False  # its requests arrive as others leave, so there are more than can be seen
 
-    def join(self, ticket: Ticket) -> None:
+    def join(self, ticket: Ticket, is_busy: bool) -> None:
         self.rest = max(0.0, self.spare_rest(ticket.entry.at)) if self.joined else 0.0
         self.refills = self.served > 0 and bool(self.numbers)
-        self.busy_run = 0 if ticket.entry.is_light else self.busy_run + 1
+        self.busy_run = self.busy_run + 1 if is_busy else 0
         self.served = 0
         self.numbers[ticket] = self.joined
         self.joined += 1
@@ -60,7 +61,8 @@ class Flow:
     """One caller at one priority, on one model."""
 
     __slots__ = (
-        "came", "count", "guessed", "head", "kinds", "light_left", "present", "priority", "visit_seconds", "weight",
+        "came", "chain", "count", "guessed", "head", "kinds", "left", "light_left", "present", "priority",
+        "visit_seconds", "weight",
     )  # fmt: skip
 
     def __init__(self, request: Request) -> None:
@@ -71,6 +73,8 @@ class Flow:
         self.present = 0  # requests that wait or run
         self.came = 0.0  # when it last went from none of those to one
         self.visit_seconds = 0.0  # that it has had since
+        self.left = -inf  # when its last request ended
+        self.chain = 0  # of its last requests, those in a row that each came straight after the one before
         self.light_left = -inf  # when its last light request ended
         self.kinds: dict[int, KindQueue] = {}
         self.head: Ticket | None = None  # with which it is ranked, while any wait
@@ -91,20 +95,23 @@ class Flow:
             if len(self.kinds) >= MOST_KINDS:
                 del self.kinds[next(kind for kind, other in self.kinds.items() if not other.numbers)]
             self.kinds[ticket.request.kind] = queue
-        queue.join(ticket)
+        self.chain = self.chain + 1 if not self.present and ticket.entry.at - self.left < STRAIGHT_BACK else 0
+        # In a chain, the time that its other kinds took only looks like reading.
+        queue.join(ticket, is_busy=not ticket.entry.is_light or self.chain > QUICK_REPLIES)
         self.present += 1
         return queue
 
     def leave(self, ticket: Ticket, queue: KindQueue, seconds: float, now: float) -> None:
         queue.leave(ticket, seconds, now)
         self.present -= 1
+        self.left = now
         self.visit_seconds += seconds
         if ticket.entry.is_light and ticket.request.streams:
             self.light_left = now
 
     def is_light(self, request: Request, now: float) -> bool:
         """Light: there is no other of its kind, and the last was a while ago."""
-        is_follow_up = not request.streams and now - self.light_left < 1.0  # as for a title, which nobody waits for
+        is_follow_up = not request.streams and now - self.light_left < STRAIGHT_BACK  # as a title, which nobody awaits
         return not is_follow_up and self.queue_for(request).spare_rest(now) >= 0
 
     def was_busy(self, request: Request) -> bool:

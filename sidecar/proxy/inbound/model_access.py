@@ -5,6 +5,7 @@ from urllib.parse import quote
 from sidecar.protocol.models import parse_model
 from sidecar.protocol.paths import decoded
 from sidecar.protocol.routes import Kind
+from sidecar.proxy.caller import revoked_key
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.refusal import Outcome, Refusal
 
@@ -18,6 +19,12 @@ def check_models(exchange: Exchange) -> None:
         # Two readers can find two models in a form. To Ollama, the first one in the query beats them all.
         path, _, query = exchange.path.partition("?")
         exchange.path = f"{path}?model={quote(exchange.info.named_models[0], safe='')}&{query}".removesuffix("&")
+
+
+def no_longer_allowed(exchange: Exchange) -> Refusal | None:
+    """For a request that was let in before a reload."""
+    is_revoked = exchange.caller.is_revoked(exchange.settings.auth)
+    return revoked_key(exchange.http.headers) if is_revoked else forbidden_model(exchange)
 
 
 def forbidden_model(exchange: Exchange) -> Refusal | None:

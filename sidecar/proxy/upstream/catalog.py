@@ -127,7 +127,7 @@ class Catalog:
         return Runner(variant.weights if variant else self.offers.model_for(model), options)
 
     async def ask_version(self) -> None:
-        self._version = None
+        """If it does not answer, the last version stands."""
         if not self._upstream.speaks_only_openai:
             with suppress(Refusal, TimeoutError):
                 told = await self._upstream.query("/api/version", _Version)
@@ -171,6 +171,7 @@ class Catalog:
                 await self.resolve(model)
             has_guesses = any(variant.is_guess for variant in self._variants.values())
             if not await event_or_timeout(self._has_changed, RETRY_SECONDS if has_guesses else LISTING_SECONDS):
+                await self.ask_version()  # an upgrade may be too quick to be seen as an outage
                 async with self._asking:
                     await self._list()
 
