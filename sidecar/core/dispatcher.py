@@ -64,7 +64,7 @@ class Dispatcher:
     def _entry(self, request: Request, runner: Runner, resumes: bool, now: float) -> Entry:
         flow = self.orders[runner.weights].flow_for(request)
         is_light = not resumes and not request.is_proof and flow.is_light(request, now)
-        is_chat = is_light and request.priority is Priority.NORMAL and not flow.was_busy(request)
+        is_chat = is_light and request.priority is Priority.NORMAL and not flow.is_machine(request, now)
         is_person = is_chat or request.priority is Priority.INTERACTIVE
         return Entry(runner, now, is_light, lane_of(request.priority, is_light), is_person)
 

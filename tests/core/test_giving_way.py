@@ -52,7 +52,7 @@ async def test_an_agents_stream_is_paused_for_a_chat_and_goes_on(api, chat, queu
 @virtual
 async def test_an_agent_that_alternates_two_kinds_of_request_gives_way_too():
     world = await world_with_agent()
-    for _ in range(5):
+    for _ in range(2):
         await world.ask("agent", LONG)
         await world.ask("agent", LONG, think=False)
     wait, job = await chat_behind(world, times_before=0)

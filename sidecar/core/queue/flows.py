@@ -29,14 +29,14 @@ class KindQueue:
         self.rest = 0.0  # what was to spare of its pauses
         self.last_cost = 0.0
         self.joined = 0
-        self.busy_run = 0  # of its last requests, those in a row that came as a machine's do
+        self.busy_run = 0  # of its last requests, those in a row that were not light
         self.served = 0  # since the last arrival
         self.refills = False  # its requests arrive as others leave, so there are more than can be seen
 
-    def join(self, ticket: Ticket, is_busy: bool) -> None:
+    def join(self, ticket: Ticket) -> None:
         self.rest = max(0.0, self.spare_rest(ticket.entry.at)) if self.joined else 0.0
         self.refills = self.served > 0 and bool(self.numbers)
-        self.busy_run = self.busy_run + 1 if is_busy else 0
+        self.busy_run = 0 if ticket.entry.is_light else self.busy_run + 1
         self.served = 0
         self.numbers[ticket] = self.joined
         self.joined += 1
@@ -74,7 +74,7 @@ class Flow:
         self.came = 0.0  # when it last went from none of those to one
         self.visit_seconds = 0.0  # that it has had since
         self.left = -inf  # when its last request ended
-        self.chain = 0  # of its last requests, those in a row that each came straight after the one before
+        self.chain = 0  # light requests, since it last sent one that did not come straight after an answer
         self.light_left = -inf  # when its last light request ended
         self.kinds: dict[int, KindQueue] = {}
         self.head: Ticket | None = None  # with which it is ranked, while any wait
@@ -95,9 +95,8 @@ class Flow:
             if len(self.kinds) >= MOST_KINDS:
                 del self.kinds[next(kind for kind, other in self.kinds.items() if not other.numbers)]
             self.kinds[ticket.request.kind] = queue
-        self.chain = self.chain + 1 if not self.present and ticket.entry.at - self.left < STRAIGHT_BACK else 0
-        # In a chain, the time that its other kinds took only looks like reading.
-        queue.join(ticket, is_busy=not ticket.entry.is_light or self.chain > QUICK_REPLIES)
+        self.chain = self.chain + ticket.entry.is_light if self._comes_straight_back(ticket.entry.at) else 0
+        queue.join(ticket)
         self.present += 1
         return queue
 
@@ -114,9 +113,13 @@ class Flow:
         is_follow_up = not request.streams and now - self.light_left < STRAIGHT_BACK  # as a title, which nobody awaits
         return not is_follow_up and self.queue_for(request).spare_rest(now) >= 0
 
-    def was_busy(self, request: Request) -> bool:
-        """If so, a light request is a machine that begins its next task."""
-        return self.queue_for(request).busy_run > QUICK_REPLIES
+    def is_machine(self, request: Request, now: float) -> bool:
+        """Of a light request: it begins a machine's next task, or its pause was only the time that other kinds took."""
+        is_chained = self.chain >= QUICK_REPLIES and self._comes_straight_back(now)
+        return is_chained or self.queue_for(request).busy_run > QUICK_REPLIES
+
+    def _comes_straight_back(self, now: float) -> bool:
+        return not self.present and now - self.left < STRAIGHT_BACK
 
     def next_ticket(self) -> Ticket | None:
         counts = {queue.waiting.first(): queue.count for queue in self.kinds.values() if queue.waiting}
