@@ -82,7 +82,7 @@ async def test_status_says_why_a_model_cannot_be_paused(start):
     await sidecar.post(chat(20, stream=True))
     await sidecar.logged("a model's answers cannot be paused")
     assert (await models(sidecar))[0]["resumable"] is False
-    assert "cannot be paused: its template" in (await command("status", env=sidecar.env))[1]
+    assert "cannot be paused: its chat template" in (await command("status", env=sidecar.env))[1]
 
 
 async def models(sidecar):

@@ -76,9 +76,9 @@ async def test_hundreds_outlive_two_restarts_a_pause_and_a_bucket_that_rejects(m
     assert (await command("pause", "--all", env=sidecar.env))[0] == 0
     sent = asyncio.gather(*(manager.post(chat(stream=index % 2 == 0)) for index in range(600)))
     await until(lambda: has_waiting(sidecar, 600))
-    for _ in range(2):
+    for _ in range(2):  # with one slot nothing is sent ahead, and so nothing is recalled and sent again
         await manager.stop()
-        sidecar = await manager.start("rateLimiting: {global: {rate: 500, burst: 1, whenEmpty: reject}}")
+        sidecar = await manager.start(ONE_SLOT + "\nrateLimiting: {global: {rate: 500, burst: 1, whenEmpty: reject}}")
         assert (await sidecar.logged("took over"))["requests"] == 600
     assert ollama.seen == []
     assert (await command("resume", "--all", env=sidecar.env))[0] == 0
