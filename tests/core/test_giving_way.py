@@ -74,6 +74,17 @@ async def test_a_person_whose_program_asks_a_question_of_its_own_first_is_still_
 
 
 @virtual
+async def test_the_next_machine_is_not_sent_in_the_same_moment_as_the_person():
+    world = await world_with_agent()
+    batch = world.flood("batch", 4, LONG, stream=False)
+    await asyncio.sleep(65)
+    chat = await world.ask("chat", 35)
+    assert chat.first_token - chat.arrived < 0.1
+    assert min(result.sent for result in world.of("batch") if result.sent and result.sent >= chat.sent) > chat.sent
+    await batch
+
+
+@virtual
 async def test_a_request_that_has_sent_nothing_runs_again():
     wait, job = await chat_behind(await world_with_agent(), {"stream": False})
     assert wait < 0.1

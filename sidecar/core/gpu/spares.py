@@ -36,7 +36,8 @@ def sendable_at(gpu: Gpu, ticket: Ticket, now: float) -> float:
     if len(model.spares) >= max(MOST_SPARES, gpu.slot_count(weights)):
         return inf
     if not model.spares:
-        return now if is_full else max(now, model.last_sent + HANDLING_SECONDS)
+        must_not_overtake = model.inside[-1].ticket.entry.is_light  # inside Ollama, two that are sent at once race
+        return now if is_full and not must_not_overtake else max(now, model.last_sent + HANDLING_SECONDS)
     is_tiny = sum(spare.expected_seconds for spare in model.spares) < PIPELINE_SECONDS
     # One for each slot, since requests that began together may end together.
     if is_full and not is_tiny and len(model.spares) >= gpu.slot_count(weights):
