@@ -20,7 +20,7 @@ import uvloop
 from tests.bench import peers
 from tests.support.process import Sidecar, bearer, chat, key_entry
 
-ROUNDS = 5
+ROUNDS = 9
 APIS = {"Ollama": "/api/chat", "OpenAI": "/v1/chat/completions", "Anthropic": "/v1/messages"}
 KEY_NAME = f"sk-{secrets.token_hex(24)}"  # LiteLLM insists on a strong key
 HEADERS = {"Content-Type": "application/json", "X-User-ID": "alice", **bearer(f"{KEY_NAME}-secret")}

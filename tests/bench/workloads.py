@@ -145,9 +145,10 @@ async def long_over_short(client):
         answer = json.loads((await client.count(caller, tokens, stream=False))[1])
         done[caller].append(answer["prompt_eval_duration"] + answer["eval_duration"])
 
-    pairs = [(("long", 96), ("short", 16))] * 50
+    pairs = [(("long", 96), ("short", 16))] * 200
     tasks = [asyncio.create_task(one(*request)) for pair in pairs for request in pair]
-    await asyncio.sleep(18)
+    await asyncio.sleep(30)
+    assert len(done["short"]) < len(pairs), "the short ones ran out"
     ratio = sum(done["long"]) / sum(done["short"])
     for task in tasks:
         task.cancel()

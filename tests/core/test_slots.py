@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from sidecar.simulation.engine import Profile
-from tests.support.virtual import virtual
+from tests.support.virtual import now, run, virtual
 from tests.support.world import World
 
 every_api = pytest.mark.parametrize("api", ["native", "stream", "blind"])
@@ -77,3 +77,16 @@ async def test_a_request_that_finds_an_unknown_slot_and_answers_in_one_piece_is_
     await long
     assert short.wait < 0.1
     assert 0.45 < short.ticket.gpu_seconds / short.own_seconds < 1.05
+
+
+@pytest.mark.parametrize("api", ["native", "blind"])
+def test_a_flood_of_requests_that_are_mostly_handling_is_as_quick_as_with_ollama_alone(api):
+    async def seconds(direct):
+        world = World(Profile(1e9, 200, load_seconds=0, handling_seconds=0.01), direct=direct, api=api)
+        for _ in range(10):
+            await world.ask("labels", 1, stream=False)
+        began = now()
+        await world.flood("labels", 300, 1, stream=False)
+        return now() - began
+
+    assert run(seconds(direct=False)) < 1.05 * run(seconds(direct=True))

@@ -35,17 +35,17 @@ def sendable_at(gpu: Gpu, ticket: Ticket, now: float) -> float:
         return inf
     if len(model.spares) >= max(MOST_SPARES, gpu.slot_count(weights)):
         return inf
+    last = model.inside[-1]
+    is_like = (last.ticket.request.caller, last.ticket.request.kind) == (ticket.request.caller, ticket.request.kind)
+    one_by_one = max(now, model.last_sent + HANDLING_SECONDS)  # so that they get their slots in the order sent
     if not model.spares:
-        must_not_overtake = model.inside[-1].ticket.entry.is_light  # inside Ollama, two that are sent at once race
-        return now if is_full and not must_not_overtake else max(now, model.last_sent + HANDLING_SECONDS)
+        would_end_first = is_like and last.expected_seconds < HANDLING_SECONDS  # and then none would ever go ahead
+        return now if would_end_first or (is_full and not last.ticket.entry.is_light) else one_by_one
     is_tiny = sum(spare.expected_seconds for spare in model.spares) < PIPELINE_SECONDS
     # One for each slot, since requests that began together may end together.
     if is_full and not is_tiny and len(model.spares) >= gpu.slot_count(weights):
         return inf
-    last = model.spares[-1].ticket.request
-    if is_tiny and (last.caller, last.kind) == (ticket.request.caller, ticket.request.kind):
-        return now
-    return max(now, model.last_sent + HANDLING_SECONDS)  # one by one, so that they get their slots in the order sent
+    return now if is_tiny and is_like else one_by_one
 
 
 def shows_full_at(gpu: Gpu, costs: Costs, weights: str) -> float:
