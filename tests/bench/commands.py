@@ -232,7 +232,7 @@ async def under_load(folder, ollama):
 async def main():
     if raise_file_limit() < WAITING + 500:
         sys.exit(f"this needs a limit of {WAITING + 500:,} open files")
-    print(f"{RUNS} runs each, in front of a simulated GPU. Targets: ready 1000 ms, status 500 ms, a stall 50 ms.")
+    print(f"{RUNS} runs each, in front of a simulated GPU.")
     print(f"A stall is the longest gap in a stream that has a chunk every {CHUNK_SECONDS * 1000:g} ms.")
     with TemporaryDirectory() as name:
         async with ScriptedOllama(Profile(prompt_rate=1e9, output_rate=1 / CHUNK_SECONDS, load_seconds=0)) as ollama:

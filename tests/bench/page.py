@@ -86,7 +86,7 @@ async def run(sidecar):
 async def main():
     if raise_file_limit() < WAITING + 500:
         sys.exit(f"this needs a limit of {WAITING + 500:,} open files")
-    print("In front of a simulated GPU, with an invented history. Targets: a chart 1000 ms, a stall 50 ms.")
+    print("In front of a simulated GPU, with an invented history.")
     print(
         f"A stall is the longest gap in {WATCH_SECONDS} s of a stream with a chunk every {CHUNK_SECONDS * 1000:g} ms."
     )

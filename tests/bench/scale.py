@@ -38,7 +38,7 @@ async def pace():
 
 
 async def held():
-    async with simulated() as ollama, peers.sidecar(ollama.url) as sidecar:
+    async with simulated() as ollama, peers.sidecar(ollama.url, "queue: {slots: 1}") as sidecar:
         go, connections = ollama.block(), []
         for index in range(9001):
             request = raw.request(chat(1, "some words " * 100, stream=True), X_User_ID=f"caller{index % 3000}")
