@@ -1,6 +1,6 @@
 """Real clients with their own timeouts, held for six minutes, and one stream that outlasts aiohttp's 300 s.
 
-The sidecar has its default settings and the GPU is simulated. It takes about six minutes, nearly all of them idle.
+Keep-alive has its default settings and the GPU is simulated. It takes about six minutes, nearly all of them idle.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from tests.support.real_clients import CALLS, NODE, Failed, Question, ask_each
 from tests.support.upstream import ScriptedOllama
 
 HOLD = 360
+BLOCKABLE = "slots: 1, preempt: false"  # so that one request holds up all the others
 LONG_STREAM = 310
 TOKENS_A_SECOND = 20
 
@@ -59,8 +60,8 @@ async def main():
     real_clients.prepare()
     with tempfile.TemporaryDirectory() as folder:
         held, control, (is_whole, seconds) = await asyncio.gather(
-            hold(Path(folder, "held"), "{}", list(CALLS)),
-            hold(Path(folder, "control"), "queue: {keepAliveAfter: null}", NODE),
+            hold(Path(folder, "held"), f"queue: {{{BLOCKABLE}}}", list(CALLS)),
+            hold(Path(folder, "control"), f"queue: {{{BLOCKABLE}, keepAliveAfter: null}}", NODE),
             long_stream(Path(folder, "stream")),
         )
     for title, answers in (("default settings", held), ("control, keepAliveAfter: null", control)):

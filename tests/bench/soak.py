@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import json
 import logging
 import random
 import sys
@@ -59,7 +60,8 @@ async def patient(sidecar, dice, seen):
         return
     seen[response.status] += 1
     if response.status == 200:
-        assert [text.count(word(index).encode()) for index in range(tokens)] == [1] * tokens, text
+        words = (json.dumps(word(index)).strip('"').encode() for index in range(tokens))
+        assert list(map(text.count, words)) == [1] * tokens, text
     else:
         assert b"error" in text
         await asyncio.sleep(1)

@@ -40,6 +40,8 @@ async def test_ollama_reads_fewer_prompt_tokens_with_turns(start, real, tmp_path
     def tokens_read():
         return sum(map(int, re.findall(r"loading cache slot.* remaining=(\d+)", (tmp_path / "log").read_text())))
 
+    if real.has_llama_server:
+        pytest.skip("from 0.30 Ollama caches both prompts; the tests on llama-server cover its turns")
     agents = workloads.agents(2, 6, model=TERSE, words=200)
     with own_ollama(tmp_path / "log") as ollama:
         await work(ollama.url, agents)

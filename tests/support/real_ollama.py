@@ -1,6 +1,7 @@
 """A real Ollama on a free loopback port, with small public models that are made once and then cached."""
 
 import fcntl
+import json
 import os
 import signal
 import subprocess
@@ -79,6 +80,11 @@ class RealOllama:
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+
+    @property
+    def has_llama_server(self):
+        with urllib.request.urlopen(f"{self.url}/api/version", timeout=30) as answer:
+            return tuple(map(int, json.load(answer)["version"].split(".")[:2])) >= (0, 30)
 
     def weights_file(self, model):
         modelfile = ollama.Client(self.url).show(model).modelfile
