@@ -8,12 +8,11 @@ from contextlib import AsyncExitStack, suppress
 
 import aiohttp
 import pytest
-from aiohttp import web
 
 from sidecar.simulation.engine import Profile
 from tests.support.haproxy import BEHIND_HAPROXY, RealHaproxy
 from tests.support.process import bearer, chat, until, user
-from tests.support.upstream import ScriptedOllama, answers
+from tests.support.upstream import ScriptedOllama, answers, pauses
 
 KEYS = [f"osk_{hashlib.sha256(bytes([index])).hexdigest()[:48]}" for index in range(12)]
 STREAM = chat(3, stream=True)
@@ -42,20 +41,6 @@ async def machine(haproxy, gpus, headers=None, path="/api/chat"):
     before = [len(gpu.seen) for gpu in gpus]
     assert (await haproxy.post(chat(1), path, headers)).status == 200
     return next(index for index, gpu in enumerate(gpus) if len(gpu.seen) > before[index])
-
-
-def pauses(go):
-    """Sends one token, and the rest once `go` is set."""
-
-    async def handler(request):
-        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-        await response.prepare(request)
-        await response.write(b'{"done":false}\n')
-        await go.wait()
-        await response.write_eof(b'{"done":true}\n')
-        return response
-
-    return handler
 
 
 async def test_a_caller_stays_on_one_machine_and_no_key_is_logged(balance, gpus):

@@ -1,10 +1,8 @@
 import asyncio
 import signal
 
-from aiohttp import web
-
 from tests.support.process import bearer, chat, command, key_entry, until
-from tests.support.upstream import answers
+from tests.support.upstream import answers, pauses
 
 
 def limited(rate, burst=1):
@@ -138,16 +136,7 @@ async def test_a_revoked_keys_request_is_not_tried_again(start, ollama):
 
 async def test_revoking_a_key_lets_its_answer_from_the_cloud_finish(start, ollama):
     sidecar, go = await start(with_keys("alice", "bob")), asyncio.Event()
-
-    async def in_two_parts(request):
-        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-        await response.prepare(request)
-        await response.write(b'{"done":false}\n')
-        await go.wait()
-        await response.write_eof(b'{"done":true}\n')
-        return response
-
-    ollama.script.append(in_two_parts)
+    ollama.script.append(pauses(go))
     body = chat(model="gpt-oss:120b-cloud", stream=True)
     async with sidecar.http.post("/api/chat", json=body, headers=bearer("alice-secret")) as stream:
         await stream.content.readline()

@@ -106,3 +106,17 @@ def streams(*chunks, then="end", content_type="application/x-ndjson"):
         return response
 
     return handler
+
+
+def pauses(go):
+    """Sends one token, and the rest once `go` is set."""
+
+    async def handler(request):
+        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+        await response.prepare(request)
+        await response.write(b'{"done":false}\n')
+        await go.wait()
+        await response.write_eof(b'{"done":true}\n')
+        return response
+
+    return handler
