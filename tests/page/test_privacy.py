@@ -191,8 +191,7 @@ async def test_the_quota_of_a_model_that_the_visitor_may_not_use_is_left_out(sta
     view = await view_of(sidecar, bearer("me-secret"))
     queue = await (await sidecar.http.get("/sidecar/queue", headers=bearer("me-secret"))).json()
     for quotas in (view["you"]["quotas"], queue["quotas"]):
-        assert {quota["rule"] for quota in quotas} <= {f"model:{OTHER_MODEL}"}
-    assert view["you"]["quotas"]
+        assert [quota["rule"] for quota in quotas] == [f"model:{OTHER_MODEL}"]
 
 
 async def test_a_key_that_is_named_after_an_address_keeps_its_users_from_that_address(start):
